@@ -3,8 +3,10 @@
 # %% auto #0
 __all__ = ['pick_device', 'is_modern_gpu', 'alone', 'Hardware']
 
-# %% ../../nbs/core/hardware.ipynb #00f36b9e
+# %% ../../nbs/core/hardware.ipynb #1248450c
+import ctypes
 import os
+import platform
 import re
 import shutil
 from collections.abc import Iterator
@@ -46,7 +48,7 @@ def is_modern_gpu(device: torch.device) -> bool:
     """Ampere or later. `is_bf16_supported` will not do, since it counts slow emulation."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
-# %% ../../nbs/core/hardware.ipynb #55e49757
+# %% ../../nbs/core/hardware.ipynb #3638f25f
 def _pick_precision(wanted: str, device: torch.device, fp16_problem: str | None) -> str:
     if device.type != "cuda":
         if wanted == "fp16" or (wanted == "bf16" and device.type == "mps"):
@@ -62,6 +64,15 @@ def _pick_precision(wanted: str, device: torch.device, fp16_problem: str | None)
         wanted = "bf16" if is_modern_gpu(device) else "fp32"
         notice(f"{fp16_problem}: using {wanted} in place of fp16.")
     return wanted
+
+
+def _keep_freed_memory() -> None:
+    # glibc hands every large tensor back to the system, which must then zero it page by page for
+    # the next update. Keeping up to 1 GB for reuse, as CUDA's allocator does, avoids that.
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for setting in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(setting, 1 << 30)
 
 
 def _can_compile(device: torch.device) -> bool:
@@ -99,7 +110,7 @@ def _accelerator(device: torch.device) -> Any:
         cpu=cpu, mixed_precision="no", device_placement=False, kwargs_handlers=handlers
     )
 
-# %% ../../nbs/core/hardware.ipynb #554718a4
+# %% ../../nbs/core/hardware.ipynb #1b8faafe
 @dataclass(frozen=True)
 class Hardware:
     """Where a run happens, in which precision, and beside how many other processes."""
@@ -128,6 +139,8 @@ class Hardware:
         found = cls.join(config.device)
         if found.device.type == "cuda":
             torch.set_float32_matmul_precision("high")  # TF32
+        elif found.device.type == "cpu":
+            _keep_freed_memory()
         precision = _pick_precision(config.precision, found.device, fp16_problem)
         compile = config.compile and _can_compile(found.device)
         return cls(found.accelerator, found.device, found.rank, found.ranks, precision, compile)

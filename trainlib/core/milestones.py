@@ -13,7 +13,7 @@ from .evaluation import evaluate, judging
 from .files import atomic_folder, write_json
 from .state import Training
 
-# %% ../../nbs/core/milestones.ipynb #6d4b81e6
+# %% ../../nbs/core/milestones.ipynb #98c0b0b7
 @contextmanager
 def _averaged(training: Training) -> Iterator[None]:
     ema = training.updater.ema
@@ -76,7 +76,9 @@ def milestone(training: Training) -> None:
         if _is_due(training, config.eval_every):
             _score(training)
         previewing = training.hardware.is_main and config.preview_every != 0
-        if previewing and _is_due(training, config.preview_every):
+        per_epoch = training.task.previews_per_epoch
+        usual = math.ceil(len(training.sampler) / per_epoch) if per_epoch else None
+        if previewing and _is_due(training, config.preview_every or usual):
             _preview(training)
     except Exception:
         training.save()

@@ -47,12 +47,13 @@ class Examples(ABC):
         """Each example's bucket. A higher number must not need less memory."""
         return np.zeros(len(self), dtype=np.int64)
 
-# %% ../../nbs/core/task.ipynb #21b3c688
+# %% ../../nbs/core/task.ipynb #680fd77a
 class Task(ABC):
     """A model and its loss, and how to judge, preview and export it."""
 
     model: nn.Module
     last_step: int = 0  # the length of the run; the loop sets it
+    previews_per_epoch: int = 0  # used when `preview_every` is unset; 0 follows `eval_every`
     unit: str = "examples"  # what `Examples.targets` counts
     fp16_problem: str | None = None  # why this model cannot run in fp16, if it cannot
     not_for_muon: tuple[str, ...] = ("head", "router")  # parts of parameter names

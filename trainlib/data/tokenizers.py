@@ -63,7 +63,7 @@ def load_tokenizer(name: str | Path) -> Any:
     except Exception as error:  # tokenizers raises nothing more specific
         raise UserError(f"Cannot read {path} as a tokenizer.json: {error}") from None
 
-# %% ../../nbs/data/tokenizers.ipynb #1fd4c5ab
+# %% ../../nbs/data/tokenizers.ipynb #4a9adcdc
 def encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     """The token ids of plain texts: nothing is added, and typed markers are spelt out."""
     options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
@@ -73,7 +73,7 @@ def encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
 
 
 def check_round_trip(tokenizer: Any, texts: Sequence[str]) -> None:
-    """Say so if the tokenizer loses part of these texts: a model cannot learn what it never sees."""
+    """Say so if the tokenizer loses part of these texts, which a model then cannot learn."""
     for text, ids in zip(texts, encode(tokenizer, texts), strict=True):
         back = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         text, back = text.strip(" "), back.strip(" ")

@@ -3,21 +3,20 @@
 # %% auto #0
 __all__ = ['GPTConfig', 'GPTRecipe']
 
-# %% ../../nbs/02_moe_gpt.ipynb #630eb2be
+# %% ../../nbs/02_moe_gpt.ipynb #d8217413
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
-from torch import Tensor, nn
+from torch import nn
 
 from ..core.config import Share, option
 from ..core.errors import UserError, notice
 from ..core.files import read_json, write_json
 from ..core.hardware import pick_device
-from ..core.losses import IGNORE, Loss, token_loss
+from ..core.losses import IGNORE, Loss
 from ..core.optimizers import Updater
 from ..core.presets import RecipeConfig
 from ..core.pretrained import locate
@@ -37,6 +36,7 @@ from ..data.tokenizers import encode, load_tokenizer, train_tokenizer
 from ..models.balance import balance, revive
 from ..models.experts import MixtureOfExperts
 from ..models.gpt import GPT, GPTShape, continue_ids
+from ..models.head import HeadLoss
 from ..models.qwen import load_into, save_gpt, shape_of
 from ..models.sampling import Sampling, seeded
 
@@ -62,7 +62,7 @@ class _GPTFields(RecipeConfig):
     revive_below: Share = option(0.01, "an expert with a smaller share of the tokens is dead")
     preview_prompt: str = option("", "the text that previews continue", free=True)
 
-# %% ../../nbs/02_moe_gpt.ipynb #d251a59f
+# %% ../../nbs/02_moe_gpt.ipynb #ef48a86a
 _QUICK = {"optimizer": "muon", "schedule": "linear", "warmup_steps": 40, "export_weights": "best"}
 _FAST_PATH = {"compile": True, "cuda_graphs": True}
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -73,8 +73,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {
         **_QUICK,
         **{"vocab_size": 2048, "embed_dim": 128, "n_layers": 3, "n_heads": 4, "max_seq_len": 128},
-        **{"n_experts": 4, "ffn_dim": 128, "batch_size": 24, "total_steps": 1500},
-        **{"lr": 6e-3, "weight_decay": 0.1, "eval_examples": 128, "preview_every": 500},
+        **{"n_experts": 4, "ffn_dim": 128, "batch_size": 24, "total_steps": 1200},
+        **{"lr": 6e-3, "weight_decay": 0.1, "eval_examples": 128, "preview_every": 400},
     },
     "gpu": {
         **_QUICK,
@@ -166,22 +166,7 @@ def _prepare(config: GPTConfig, assets: Path) -> None:
     write_json(assets / "shape.json", asdict(GPTShape(**sizes)))
     tokenizer.save_pretrained(assets)
 
-# %% ../../nbs/02_moe_gpt.ipynb #d44df812
-class _HeadLoss(nn.Module):
-    def forward(self, features: Tensor, table: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
-        return token_loss(F.linear(features, table), labels, weight)
-
-
-def _write(
-    model: GPT, tokenizer: Any, prompt: str, count: int, how: Sampling, seed: int | None
-) -> str:
-    [ids], end = encode(tokenizer, [prompt]), tokenizer.eos_token_id
-    if not ids and end is None:
-        raise UserError("This tokenizer has no end token to start from. Give a prompt.")
-    new = continue_ids(model, ids or [end], count, how, seeded(seed), end, len(tokenizer))
-    return tokenizer.decode(ids + new)
-
-# %% ../../nbs/02_moe_gpt.ipynb #06c25b4e
+# %% ../../nbs/02_moe_gpt.ipynb #ac688d31
 class _GPTTask(Recipe[GPTConfig]):
     model: GPT
     unit = "tokens"
@@ -189,7 +174,7 @@ class _GPTTask(Recipe[GPTConfig]):
     def __init__(self, config: GPTConfig, assets: Path) -> None:
         super().__init__(config, assets)
         shape = GPTShape(**read_json(assets / "shape.json"))
-        self.model, self.head_loss = GPT(shape, config.dropout), _HeadLoss()
+        self.model, self.head_loss = GPT(shape, config.dropout), HeadLoss()
         self.tokenizer = load_tokenizer(assets)
         self.expert_load = torch.zeros(shape.n_layers, shape.n_experts, dtype=torch.float64)
         self.revived = 0
@@ -230,9 +215,19 @@ class _GPTTask(Recipe[GPTConfig]):
         self.expert_load, self.revived = state["load"], state["revived"]
 
     def to_compile(self) -> list[nn.Module]:
-        return [*self.blocks(), self.head_loss]
+        return [*self.blocks(), self.head_loss.one_slice]
 
-# %% ../../nbs/02_moe_gpt.ipynb #8040ce52
+# %% ../../nbs/02_moe_gpt.ipynb #92c0d365
+def _write(
+    model: GPT, tokenizer: Any, prompt: str, count: int, how: Sampling, seed: int | None
+) -> str:
+    [ids], end = encode(tokenizer, [prompt]), tokenizer.eos_token_id
+    if not ids and end is None:
+        raise UserError("This tokenizer has no end token to start from. Give a prompt.")
+    new = continue_ids(model, ids or [end], count, how, seeded(seed), end, len(tokenizer))
+    return tokenizer.decode(ids + new)
+
+
 class GPTRecipe(_GPTTask):
     """Train a mixture-of-experts GPT on a text file, a folder of them, or a .bin of token ids."""
 
