@@ -1,0 +1,98 @@
+"""What every recipe promises, checked on its smoke preset and the sample data."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from toy import At
+
+from trainlib import api
+from trainlib.cli import main
+from trainlib.core.checkpoints import Checkpoints
+from trainlib.core.errors import Stopped
+from trainlib.core.files import read_json
+from trainlib.core.reporting import read_log
+
+STEPS = 4
+
+
+def settings(name, run, **changes):
+    options = api.find_recipe(name).config_class.options()
+    fixed = {"save_dir": run, "device": "cpu", "total_steps": STEPS, "eval_examples": 4}
+    fixed |= {"eval_every": STEPS, "preview_every": 0}
+    return fixed | ({"dropout": 0} if "dropout" in options else {}) | changes
+
+
+def losses(run):
+    trained, held_out = (read_log(run / f"{log}_log.csv") for log in ("train", "eval"))
+    return trained["batch_loss"] + held_out["val_loss"]
+
+
+@pytest.fixture(scope="module", params=api.recipe_names())
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def run(name, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(name) / "run"
+    api.train(name, "smoke", **settings(name, folder))
+    return folder
+
+
+def test_all_four_presets_are_valid(name):
+    for preset in ("smoke", "cpu", "gpu", "full"):
+        assert api.find_recipe(name).config_class.from_preset(preset).preset == preset
+
+
+def test_the_run_folder_has_what_is_promised(run):
+    summary = read_json(run / "summary.json")
+    assert {"step", "val_loss", "examples_used", "examples_skipped"} <= set(summary)
+    assert min(summary[key] for key in ("seconds", "throughput", "peak_memory_gb")) > 0
+    assert read_log(run / "train_log.csv")["step"] == list(range(1, STEPS + 1))
+    assert list(read_log(run / "eval_log.csv"))[:2] == ["step", "val_loss"]
+
+
+def test_a_stopped_run_ends_as_an_unbroken_one(name, run, tmp_path):
+    kind = api.find_recipe(name)
+    config = kind.config_class.from_preset("smoke", **settings(name, tmp_path))
+    with pytest.raises(Stopped):
+        kind.train(config, [At(2)])
+    kind.train(config)
+    weights = Checkpoints(run).path(STEPS).relative_to(run) / "model.safetensors"
+    for file in ("train_log.csv", "eval_log.csv", weights):
+        assert (tmp_path / file).read_bytes() == (run / file).read_bytes()
+
+
+def test_the_micro_batch_does_not_matter(name, run, tmp_path):
+    api.train(name, "smoke", **settings(name, tmp_path, micro_batch_size=3))
+    assert losses(tmp_path) == pytest.approx(losses(run), rel=1e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="starts gloo ranks on loopback")
+def test_two_ranks_equal_one(name, run, tmp_path):
+    flags = [f"--{key}={value}" for key, value in settings(name, tmp_path).items()]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*launch, "-m", "trainlib", "train", name, "--preset=smoke", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert "on 2 x cpu" in done.stdout
+    assert losses(tmp_path) == pytest.approx(losses(run), rel=1e-3)
+
+
+def test_a_moved_run_evaluates_exports_and_generates(name, run, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    moved = str(shutil.copytree(run, tmp_path / "moved"))
+    assert main(["eval", moved, "--device", "cpu"]) == 0
+    measured = json.loads(capsys.readouterr().out)["val_loss"]
+    assert measured == pytest.approx(read_json(run / "summary.json")["val_loss"], rel=1e-4)
+    shutil.rmtree(f"{moved}/export")
+    assert main(["export", moved, "--checkpoint", "last"]) == 0
+    out = tmp_path / {"tts": "out.wav", "flow": "out.png"}.get(name, "out.txt")
+    assert (
+        main(["generate", moved, "--prompt", "one", "--temperature", "0", "--out", str(out)]) == 0
+    )
+    assert out.stat().st_size > 0
