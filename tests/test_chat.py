@@ -1,0 +1,274 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from trainlib import api
+from trainlib.core.errors import UserError
+from trainlib.core.passes import load_batch
+from trainlib.core.samplers import Rows
+from trainlib.core.weights import load_weights
+from trainlib.data.tokenizers import train_tokenizer
+from trainlib.models.causal import continue_prompts, last_logits, load_causal
+from trainlib.models.dora import AdaptedLinear
+from trainlib.models.gpt import GPT, GPTShape
+from trainlib.models.qwen import save_gpt
+from trainlib.models.sampling import Sampling
+from trainlib.recipes.chat import ChatConfig, ChatRecipe
+from trainlib.recipes.gpt import GPTConfig
+
+REPLIES = {"Hi": "Hello you", "Who are you": "A bot", "Bye": "See you", "One and one": "Two"}
+SIZES = {"vocab_size": 320, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+CPU = torch.device("cpu")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    path = tmp_path_factory.mktemp("dialogue") / "talk.txt"
+    path.write_text("".join(f"{question} | {reply}\n" for question, reply in REPLIES.items()))
+    return path
+
+
+def make_base(folder, kind="llama", dtype=torch.float32):
+    torch.manual_seed(0)
+    tokenizer = train_tokenizer([*REPLIES, *REPLIES.values()], 300)
+    own = {"intermediate_size": 128} if kind == "llama" else {}
+    ends = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    config = AutoConfig.for_model(
+        kind, max_position_embeddings=32, initializer_range=0.1, **SIZES | own | ends
+    )
+    AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def train(data, folder, **fields):
+    settings = {"data_path": data, "val_path": data, "device": "cpu", "progress": False}
+    settings |= {"total_steps": 4, "eval_every": 1000, "preview_every": 0}
+    return api.train("chat", "smoke", save_dir=folder, **settings | fields)
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.arange(3, 15, device=model.device)[None]).logits.float().cpu()
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return make_base(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, data, base):
+    folder = tmp_path_factory.mktemp("chat") / "run"
+    train(data, folder, base_model=base, total_steps=60)
+    return folder
+
+
+def test_taught_replies_are_generated_and_then_stop(run):
+    assert {text: api.generate(run, text, temperature=0) for text in REPLIES} == REPLIES
+    recipe = ChatRecipe.load(run, device="cpu")
+    assert sorted(recipe.recite(recipe.data()[0])) == sorted((r, r) for r in REPLIES.values())
+    assert api.evaluate(run)["exact_match"] == 1
+
+
+def test_the_export_chats_in_plain_transformers(run):
+    tokenizer = AutoTokenizer.from_pretrained(run / "export")
+    model = AutoModelForCausalLM.from_pretrained(run / "export")
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Hi"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    written = model.generate(**inputs, max_new_tokens=20)[0]
+    assert tokenizer.decode(written) == "<|user|>Hi<|end|><|assistant|>Hello you<|end|>"
+
+
+def test_frozen_weights_stay_bit_identical(data, base, tmp_path):
+    built = []
+
+    class Kept(ChatRecipe):
+        def initialize(self):
+            built.append((self.model, {n: w.clone() for n, w in self.model.named_parameters()}))
+
+    fields = {"base_model": base, "data_path": data, "weight_decay": 0.5, "total_steps": 4}
+    Kept.train(ChatConfig.from_preset("smoke", save_dir=tmp_path, device="cpu", **fields))
+    [(model, before)] = built
+    for name, weight in model.named_parameters():
+        assert torch.equal(weight, before[name]) != (".adapter." in name), name
+
+
+def test_checkpoints_hold_only_adapters_and_a_missing_one_is_an_error(run):
+    weights = load_file(run / "checkpoints/step_000060/model.safetensors")
+    assert all(".adapter." in name for name in weights)
+    name, _ = weights.popitem()
+
+    with pytest.raises(UserError, match=f"missing.*{name}"):
+        load_weights(ChatRecipe.load(run, device="cpu").saved_weights(), weights, run)
+
+
+@pytest.mark.parametrize(("kind", "dora"), [("llama", True), ("llama", False), ("gpt2", True)])
+def test_the_merged_model_and_pefts_adapter_equal_the_trained_model(data, tmp_path, kind, dora):
+    base, run = make_base(tmp_path / "base", kind), tmp_path / "run"
+    train(data, run, base_model=base, dora=dora)
+    trained = logits(ChatRecipe.load(run, device="cpu").model)
+    original = AutoModelForCausalLM.from_pretrained(base)
+    assert not torch.allclose(logits(original), trained, atol=1e-2)
+    adapted = PeftModel.from_pretrained(original, str(run / "export/adapter"), torch_device="cpu")
+    for model in (adapted, AutoModelForCausalLM.from_pretrained(run / "export")):
+        torch.testing.assert_close(logits(model), trained, atol=1e-4, rtol=1e-4)
+
+
+def test_a_gpt_run_is_a_base_and_its_experts_are_tuned(data, gpt_run, tmp_path):
+    train(data, tmp_path, base_model=gpt_run)
+    before, after = (load_causal(folder, CPU) for folder in (gpt_run, tmp_path))
+    changed = {n for n, w in after.named_parameters() if not w.equal(before.get_parameter(n))}
+    assert changed == {name for name, _ in after.named_parameters() if "_proj" in name}
+    assert "model.layers.0.mlp.experts.gate_up_proj" in changed
+    trained = ChatRecipe.load(tmp_path, device="cpu").model
+    torch.testing.assert_close(logits(after), logits(trained))
+    assert not (tmp_path / "export/adapter").exists()
+
+
+def test_experts_of_an_odd_width_train(data, tmp_path):
+    save_gpt(
+        GPT(GPTShape(259, 12, 1, 2, 32, 7, 3, 2)), train_tokenizer([""], 259), tmp_path / "gpt"
+    )
+    assert train(data, tmp_path / "run", base_model=tmp_path / "gpt")["updates_skipped"] == 0
+
+
+def check_4bit(data, folder, device, kind, dtype, tolerance, **fields):
+    base, run = make_base(folder / "base", kind, dtype), folder / "run"
+    train(data, run, base_model=base, load_in_4bit=True, device=device, total_steps=60, **fields)
+    model = ChatRecipe.load(run, device=device).model
+    layers = [layer for layer in model.modules() if isinstance(layer, AdaptedLinear)]
+    assert layers and all(layer.base.weight.dtype == torch.uint8 for layer in layers)
+    assert "quantization_config" not in json.loads((run / "export/config.json").read_text())
+    merged = AutoModelForCausalLM.from_pretrained(run / "export").to(device)
+    torch.testing.assert_close(logits(merged), logits(model), atol=tolerance, rtol=0)
+    assert api.generate(run, "Hi", temperature=0, device=device) == "Hello you"
+    assert (run / "export/adapter/adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_4bit_base_trains_merges_and_exports(data, tmp_path, kind):
+    targets = ["feed_forward"]  # the attention layers must be unpacked too
+    check_4bit(data, tmp_path, "cpu", kind, torch.float32, 1e-3, targets=targets)
+
+
+@needs_cuda
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_a_4bit_base_trains_merges_and_exports_on_cuda(data, tmp_path, cuda_graphs):
+    check_4bit(data, tmp_path, "cuda", "llama", torch.bfloat16, 0.3, cuda_graphs=cuda_graphs)
+
+
+@needs_cuda
+def test_cuda_graphs_record_and_give_the_same_loss(data, base, tmp_path, capsys):
+    fields = {"base_model": base, "device": "cuda", "precision": "fp32", "total_steps": 8}
+    plain, replayed = (
+        train(data, tmp_path / str(on), cuda_graphs=on, **fields)["val_loss"]
+        for on in (False, True)
+    )
+    assert "cuda_graphs" not in capsys.readouterr().out
+    assert replayed == pytest.approx(plain, rel=0.02)
+
+
+def test_the_recordable_loss_is_the_same_and_never_reads_the_device(run):
+    recipe = ChatRecipe.load(run, device="cpu")
+    examples = recipe.data()[0]
+    rows = Rows(np.arange(4), examples.buckets().max())
+    ids = examples.batch(rows)["inputs"]
+    torch.testing.assert_close(
+        last_logits(recipe.model, ids, 3, True), recipe.model(ids)[0][:, -3:]
+    )
+    recipe.config, meta = recipe.config.replace(cuda_graphs=True), torch.device("meta")
+    recipe.to(meta)
+    recipe.loss(load_batch(examples, rows, meta)).total.backward()
+
+
+def test_writing_with_a_cache_and_padding_equals_writing_without(run):
+    model = ChatRecipe.load(run, device="cpu").model
+    model.generation_config.eos_token_id = 319
+    ids = [5, 6]
+    for _ in range(8):
+        ids.append(int(model(torch.tensor([ids])).logits[0, -1, :300].argmax()))
+    assert continue_prompts(model, [[5, 6], [7] * 9], 8, Sampling(0), None, 300)[0] == ids[2:]
+
+
+def test_sampling_follows_the_seed_and_bad_prompts_are_refused(run):
+    first, again, other = (api.generate(run, "Hi", temperature=3, seed=s) for s in (1, 1, 2))
+    assert first == again != other
+    for prompt, message in ((" ", "Give a prompt"), ("x" * 40, "Shorten it")):
+        with pytest.raises(UserError, match=message):
+            api.generate(run, prompt)
+
+
+def test_skipped_rows_reach_the_summary_and_a_list(data, base, tmp_path):
+    (tmp_path / "long.txt").write_text(data.read_text() + "x" * 20 + " | y\n")
+    fields = {"base_model": base, "val_path": data, "max_seq_len": 16}
+    summary = train(tmp_path / "long.txt", tmp_path / "run", **fields)
+    assert (summary["examples_used"], summary["examples_skipped"]) == (4, 1)
+    assert "long.txt, line 5" in (tmp_path / "run/skipped.txt").read_text()
+
+
+def test_a_bad_line_is_reported_before_the_base_is_looked_for(tmp_path):
+    (tmp_path / "bad.txt").write_text("a | b\nc\n")
+    with pytest.raises(UserError, match="line 2"):
+        train(tmp_path / "bad.txt", tmp_path / "run", base_model=tmp_path / "absent")
+
+
+def test_a_changed_or_incomplete_base_is_refused(data, tmp_path):
+    base = make_base(tmp_path / "base")
+    train(data, tmp_path / "run", base_model=base)
+    weights = {name: w.clone() for name, w in load_file(base / "model.safetensors").items()}
+    del weights["model.norm.weight"]
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    with pytest.raises(UserError, match="has changed or gone"):
+        api.evaluate(tmp_path / "run")
+    with pytest.raises(UserError, match=r"lacks weights, such as model\.norm"):
+        train(data, tmp_path / "other", base_model=base)
+
+
+def test_a_tokenizer_larger_than_the_model_is_refused(data, tmp_path):
+    base = make_base(tmp_path / "base")
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens([f"extra{n}" for n in range(100)])
+    tokenizer.save_pretrained(base)
+    with pytest.raises(UserError, match="more tokens than embeddings"):
+        train(data, tmp_path / "run", base_model=base)
+
+
+def test_an_encoder_decoder_is_refused(data, tmp_path):
+    AutoConfig.for_model("t5").save_pretrained(tmp_path / "t5")
+    with pytest.raises(UserError, match="use seq2seq"):
+        train(data, tmp_path / "run", base_model=tmp_path / "t5")
+
+
+def test_from_config_takes_the_shape_of_a_base_but_not_its_weights(data, base, tmp_path):
+    train(data, tmp_path, base_model=base, from_config=True, seed=1)
+    ours, theirs = (load_causal(folder, CPU).lm_head.weight for folder in (tmp_path, base))
+    assert ours.shape == theirs.shape and not ours.equal(theirs)
+
+
+def test_full_has_the_optimizer_settings_of_gpt():
+    chat, gpt = ChatConfig.from_preset("full"), GPTConfig.from_preset("full")
+    names = "optimizer lr min_lr_share warmup_steps schedule weight_decay grad_clip beta1 beta2"
+    for name in [*names.split(), "batch_size", "accumulate_steps"]:
+        assert getattr(chat, name) == getattr(gpt, name), name
+    assert (chat.rank, chat.alpha) == (16, 32)
+
+
+@pytest.mark.slow
+def test_from_config_has_the_size_of_the_default_base(data, tmp_path):
+    sizes = []
+    for from_config in (True, False):
+        config = ChatConfig.from_preset(
+            "gpu", data_path=data, from_config=from_config, device="cpu"
+        )
+        (assets := tmp_path / str(from_config)).mkdir()
+        ChatRecipe.prepare(config, assets)
+        sizes.append({n: w.shape for n, w in ChatRecipe(config, assets).model.named_parameters()})
+    assert sizes[0] == sizes[1]
