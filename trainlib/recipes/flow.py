@@ -59,7 +59,7 @@ class _FlowFields(PartFields):
     def brush(self) -> Brush:
         return Brush(self.sample_steps, self.guidance, self.negative_prompt)
 
-# %% ../../nbs/07_text_to_image.ipynb #dbe2f51d
+# %% ../../nbs/07_text_to_image.ipynb #114cf6de
 _QUICK: dict[str, Any] = {
     **{"optimizer": "muon", "schedule": "linear", "warmup_share": 0.03, "ema_decay": 0.99},
     **{"time_sampling": "logit_normal", "logit_mean": 1.0, "unet_layers": 1},
@@ -75,8 +75,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {
         **_QUICK,
         **{"resolution": 32, "bucket_step": 8, "sample_pictures": 432, "unet_channels": (96,)},
-        **{"vae_channels": (8, 16, 32, 48), "vae_steps": 2000, "preview_pictures": 24},
-        **{"batch_size": 48, "total_steps": 1400, "lr": 3e-3, "eval_every": 350},
+        **{"vae_channels": (8, 16, 32, 64), "vae_steps": 2000, "preview_pictures": 24},
+        **{"batch_size": 48, "total_steps": 1350, "lr": 3e-3, "eval_every": 450},
     },
     "gpu": {
         **_QUICK,
