@@ -310,7 +310,7 @@ def test_real_flan_t5_writes_the_whole_sample_and_keeps_its_english(tmp_path):
     ids = old(question, return_tensors="pt").input_ids
     before, after = (m.eval()(ids, decoder_input_ids=ids).logits for m in (base, recipe.model))
     torch.testing.assert_close(after[..., : len(old)], before[..., : len(old)], atol=1e-3, rtol=0)
-    assert "Haus" in write_answers(base, old, ids.tolist())[0]
+    assert "Haus" in write_answers(base, old, ids.tolist(), max_new_tokens=12)[0]
     known = architecture(name)
     for size in ("d_model", "d_ff", "d_kv", "num_heads", "num_decoder_layers", "dense_act_fn"):
         assert getattr(known, size) == getattr(base.config, size)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# %% ../../nbs/models/embeddings.ipynb #4854a908
+# %% ../../nbs/models/embeddings.ipynb #60459892
 def align(
     pairs: Iterable[tuple[Sequence[int], Sequence[int]]], size: int, most_links: int = 5_000_000
 ) -> Tensor:
@@ -25,7 +25,7 @@ def align(
     kinds, kind = np.unique(np.concatenate(links), return_inverse=True)
     place = np.repeat(np.arange(len(places)), places)  # the target position of each link
     targets, sources = np.divmod(kinds, size)
-    counts = np.ones(len(kinds))
+    counts: Any = np.ones(len(kinds))
     for _ in range(8):
         shares = (counts / np.bincount(sources, counts)[sources])[kind]
         counts = np.bincount(kind, shares / np.bincount(place, shares)[place])

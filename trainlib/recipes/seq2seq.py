@@ -41,7 +41,7 @@ from trainlib.models.encoder_decoder import (
 )
 from ..models.sampling import seeded
 
-# %% ../../nbs/05_seq2seq.ipynb #3707f8da
+# %% ../../nbs/05_seq2seq.ipynb #5fcbd11e
 _SMALL = "google/flan-t5-small"
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
@@ -49,7 +49,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         **{"batch_size": 16, "total_steps": 20, "lr": 3e-3, "eval_every": 10, "val_share": 0.004},
     },
     "cpu": {
-        **{"base_model": _SMALL, "batch_size": 32, "total_steps": 150, "dropout": 0.0},
+        **{"base_model": _SMALL, "batch_size": 32, "total_steps": 100, "dropout": 0.0},
         **{"lr": 2e-3, "schedule": "linear", "warmup_share": 0.06},
         **{"eval_every": 50, "eval_examples": 64},
     },
