@@ -116,7 +116,7 @@ class ChatConfig(_ChatFields):
     def adapter(self) -> AdapterSettings:
         return AdapterSettings(self.rank, self.alpha, self.dora, self.dropout)
 
-# %% ../../nbs/03_dora_chat.ipynb #fdc6284a
+# %% ../../nbs/03_dora_chat.ipynb #ebd6bef7
 class _ChatTask(Recipe[ChatConfig]):
     model: Any
     unit = "reply tokens"
@@ -139,6 +139,7 @@ class _ChatTask(Recipe[ChatConfig]):
         if self.limit < config.max_seq_len and config.was_given("max_seq_len"):
             notice(f"The base reads at most {self.limit} tokens: using that as max_seq_len.")
         add_adapters(self.model, config.adapter, config.targets)
+        self.fsdp_problem = "load_in_4bit" if config.load_in_4bit else None
 
     def loss(self, batch: Batch) -> Loss:
         labels, weight = batch["labels"], batch["weight"]
