@@ -155,6 +155,33 @@ def test_bart_trains_and_keeps_its_tied_head_and_position_limit(tmp_path, data):
     assert Seq2SeqRecipe.load(run, device="cpu").fp16_problem is None
 
 
+@pytest.mark.parametrize("kind", ["mbart", "two BERTs"])
+def test_other_architectures_learn_a_new_alphabet(tmp_path, english_t5, kind):
+    import transformers
+
+    tokenizer = load_tokenizer(english_t5)
+    ids = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
+    if kind == "mbart":
+        sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+        sizes = {
+            f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()
+        }
+        config = transformers.MBartConfig(vocab_size=len(tokenizer), d_model=32, **sizes, **ids)
+    else:
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+        sizes |= {"num_attention_heads": 2, "vocab_size": len(tokenizer)}
+        halves = (transformers.BertConfig(**sizes) for _ in range(2))
+        config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*halves, **ids)
+    torch.manual_seed(0)
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    data = write_pairs(tmp_path / "pairs.jsonl", PAIRS[:1] * 4)
+    settings = {"data_path": data, "base_model": tmp_path / "base", "lr": 0.02, "dropout": 0}
+    train(tmp_path / "run", **settings, total_steps=30)
+    assert api.generate(tmp_path / "run", "new table", device="cpu") == "новая таблица"
+    assert train(tmp_path / "random", **settings, from_config=True)["total_steps"] == 3
+
+
 def test_fp16_is_changed_with_the_reason(learned, monkeypatch, capsys):
     problem = Seq2SeqRecipe.load(learned, device="cpu").fp16_problem
     for capability, instead in (((9, 0), "bf16"), ((7, 5), "fp32")):

@@ -49,15 +49,30 @@ def _new_rows(table: Tensor, spellings: Sequence[Sequence[int]], counts: Tensor)
     length = centred[:known].norm(dim=1).median()
     return centre + length * torch.nn.functional.normalize(blend, dim=-1)
 
-# %% ../../nbs/models/embeddings.ipynb #c0e3976a
+# %% ../../nbs/models/embeddings.ipynb #9fa93341
 def head_is_tied(model: Any) -> bool:
     """Whether the head and the embedding table really are one tensor."""
-    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    head = model.get_output_embeddings()
+    return any(
+        head.weight is m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)
+    )
 
 
 def table_size(rows: int, tokens: int) -> int:
     """The rows of a table that must hold `tokens`. GPUs are quicker on round sizes."""
     return rows if tokens <= rows else -(-tokens // 64) * 64
+
+
+def _resize(model: Any, tokens: int) -> set[Tensor]:
+    if model.config.model_type == "encoder-decoder":  # two separate models, such as two BERTs
+        return _resize(model.encoder, tokens) | _resize(model.decoder, tokens)
+    claimed = getattr(model.config, "tie_word_embeddings", False)
+    model.config.tie_word_embeddings = bool(model.get_output_embeddings()) and head_is_tied(model)
+    rows = table_size(len(model.get_input_embeddings().weight), tokens)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    model.config.tie_word_embeddings = claimed
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    return {layer.weight for layer in layers if layer}
 
 
 @torch.no_grad()
@@ -71,17 +86,9 @@ def grow_embeddings(
     known, size = len(old), len(new)
     if size == known:
         return
-    claimed, model.config.tie_word_embeddings = (
-        model.config.tie_word_embeddings,
-        head_is_tied(model),
-    )
-    rows = table_size(len(model.get_input_embeddings().weight), size)
-    model.resize_token_embeddings(rows, mean_resizing=False)
-    model.config.tie_word_embeddings = claimed
-
     pieces = new.convert_ids_to_tokens(list(range(known, size)))
     spellings = [[part.id for part in old.backend_tokenizer.model.tokenize(p)] for p in pieces]
     counts = align(pairs, size)
-    for table in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
+    for table in _resize(model, size):
         table[known:size] = _new_rows(table[:known], spellings, counts)
         table[size:] = table[old.pad_token_id]  # spare rows, as unlikely to be written as padding

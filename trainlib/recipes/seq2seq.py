@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Seq2SeqConfig', 'Seq2SeqRecipe']
 
-# %% ../../nbs/05_seq2seq.ipynb #953fcba0
+# %% ../../nbs/05_seq2seq.ipynb #ddf33405
 import shutil
 from dataclasses import asdict, dataclass
 from itertools import chain
@@ -28,13 +28,15 @@ from ..data.pairs import PairFormat, Pairs, TextPairs, read_pairs
 from ..data.reading import report_skipped, sample_path
 from ..data.tokenizers import load_tokenizer
 from ..data.vocabulary import extend_tokenizer, round_trip, squeeze, train_unigram
-from ..models.embeddings import grow_embeddings, head_is_tied, table_size
+from ..models.embeddings import grow_embeddings, head_is_tied
 from trainlib.models.encoder_decoder import (
     architecture,
     build_model,
+    fit_to_tokenizer,
     load_model,
     pair_loss,
     plain_generation,
+    says_tied,
     score_answers,
     set_dropout,
     write_answers,
@@ -137,7 +139,7 @@ def _base_name(config: Seq2SeqConfig) -> str:
         raise UserError(f"Give a base_model, such as {_SMALL}, or set from_config.")
     return config.base_model
 
-# %% ../../nbs/05_seq2seq.ipynb #e6b99a36
+# %% ../../nbs/05_seq2seq.ipynb #e8fbae44
 def _grow(model: Any, config: Seq2SeqConfig, tokenizer: Any, train: Pairs) -> None:
     ids = ((row["source"], row["target"]) for row in train.ids)
     grow_embeddings(model, load_tokenizer(_base_name(config)), tokenizer, ids)
@@ -163,19 +165,18 @@ def _prepare(config: Seq2SeqConfig, assets: Path) -> None:
     _report_cuts(val, form, "held-out")
 
     if base is None:
-        shape.vocab_size = table_size(shape.vocab_size, len(tokenizer))
-        shape.pad_token_id = shape.decoder_start_token_id = tokenizer.pad_token_id
-        shape.eos_token_id, shape.forced_bos_token_id = tokenizer.eos_token_id, None
-        tied = getattr(shape, "scale_decoder_outputs", shape.tie_word_embeddings)  # T5's own record
+        fit_to_tokenizer(shape, tokenizer)
     else:
         _grow(base, config, tokenizer, train)
-        tied = head_is_tied(base)
+    tied = says_tied(shape) if base is None else head_is_tied(base)
     if config.dropout is not None:
         set_dropout(shape, config.dropout)
     shape.save_pretrained(assets)
     longest = int(train.lengths[:, 1].max())  # an answer that runs on past this is stuck in a loop
-    tokens = shape if base is None else base.generation_config
-    plain_generation(tokens, longest).save_pretrained(assets)
+    generation = plain_generation(shape if base is None else base.generation_config, longest)
+    if shape.model_type in ("mbart", "plbart"):  # their decoders start from a target's last token
+        generation.decoder_start_token_id = train.ids[0]["target"][-1]
+    generation.save_pretrained(assets)
     write_json(assets / "seq2seq.json", {"format": asdict(form), "tied_head": tied})
     write_json(assets / "previews.json", texts[1].table[:4])
 
