@@ -4,6 +4,8 @@ import pytest
 
 from trainlib.data.reading import sample_path
 
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # ranks that tests start talk over loopback
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):

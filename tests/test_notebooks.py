@@ -58,8 +58,11 @@ def test_imports_run_one_way():
     for layer, below in allowed.items():
         for file in (ROOT / "trainlib" / layer).glob("*.py"):
             for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-                if isinstance(node, ast.ImportFrom) and node.level:
-                    used = layer if node.level == 1 else node.module.split(".")[0]
+                if isinstance(node, ast.ImportFrom):
+                    base = ["", f"trainlib.{layer}.", "trainlib."][node.level]
+                    package, used, *_ = f"{base}{node.module}.".split(".")
+                    if package != "trainlib":
+                        continue
                     assert used in below, f"{file} imports {node.module}"
 
 

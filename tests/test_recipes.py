@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from toy import At
+from toy import TORCHRUN, At
 
 from trainlib import api
 from trainlib.cli import main
@@ -74,9 +74,7 @@ def test_the_micro_batch_does_not_matter(name, run, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="starts gloo ranks on loopback")
 def test_two_ranks_equal_one(name, run, tmp_path):
     flags = [f"--{key}={value}" for key, value in settings(name, tmp_path).items()]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*launch, "-m", "trainlib", "train", name, "--preset=smoke", *flags]
+    command = [*TORCHRUN, "-m", "trainlib", "train", name, "--preset=smoke", *flags]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert "on 2 x cpu" in done.stdout

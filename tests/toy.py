@@ -1,6 +1,7 @@
 """A small task with unequal target counts, shared by the tests of the loop."""
 
 import signal
+import sys
 
 import torch
 from torch import nn
@@ -10,6 +11,9 @@ from trainlib.core.losses import IGNORE, Loss, token_loss
 from trainlib.core.reporting import Reporter
 from trainlib.core.task import Task, Tensors
 from trainlib.core.trainer import fit
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 class Tagging(Tensors):

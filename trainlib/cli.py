@@ -15,7 +15,7 @@ from typing import Any, get_origin
 from . import api
 from .core.errors import UserError, explaining_disk_errors, say, unknown
 
-# %% ../nbs/cli.ipynb #51c5377d
+# %% ../nbs/cli.ipynb #948c3458
 def _parser(command: str, description: str | None) -> ArgumentParser:
     return ArgumentParser(
         f"trainlib {command}",
@@ -49,8 +49,9 @@ def _train(words: Sequence[str]) -> None:
         parser.parse_args(words[:1])
     kind = api.find_recipe(words[0])
     parser, options = _parser(f"train {words[0]}", kind.__doc__), kind.config_class.options()
+    parser.epilog = "Fields marked * may change when a run continues. The preset fills in the rest."
     for name, item in options.items():
-        _add_flag(parser, name, item.metadata["help"], item.type)
+        _add_flag(parser, name, item.metadata["help"] + " *" * item.metadata["free"], item.type)
     for name in kind.config_class.redirects:
         _add_flag(parser, name, SUPPRESS, bool)
     config = kind.config_class.from_preset(**_parse(parser, words[1:], list(options)))

@@ -88,7 +88,7 @@ class _Settings:
         given = None if self.given is None else self.given | set(changes)
         return replace(self, given=given, **changes)
 
-# %% ../../nbs/core/config.ipynb #81010fda
+# %% ../../nbs/core/config.ipynb #30f79f90
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(_Settings):
     """Everything that the training loop needs to know."""
@@ -136,6 +136,7 @@ class TrainConfig(_Settings):
     compile: bool = option(False, "use torch.compile on CUDA", free=True)
     cuda_graphs: bool = option(False, "record each batch shape's kernels and replay", free=True)
     gradient_checkpointing: bool = option(False, "recompute activations to save memory", free=True)
+    fsdp: bool = option(False, "on several ranks, give each a slice of the model", free=True)
     fused_backward: bool = option(False, "step each tensor during backward to save memory")
 
     eval_every: NonNegativeInt | None = option(

@@ -3,12 +3,16 @@
 # %% auto #0
 __all__ = ['UserError', 'Stopped', 'say', 'notice', 'unknown', 'releasing_memory', 'explaining_disk_errors']
 
-# %% ../../nbs/core/errors.ipynb #465a54df
+# %% ../../nbs/core/errors.ipynb #39e32479
 import os
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+
+# In a notebook, importing transformers or accelerate asks for widgets, which nothing here uses.
+warnings.filterwarnings("ignore", message="IProgress not found")
 
 # %% ../../nbs/core/errors.ipynb #4f2fee49
 class UserError(Exception):

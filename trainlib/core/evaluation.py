@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['judging', 'evaluate']
 
-# %% ../../nbs/core/evaluation.ipynb #b418a5a8
+# %% ../../nbs/core/evaluation.ipynb #6eacc1d3
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -12,11 +12,11 @@ import torch
 
 from .hardware import Hardware
 from .memory import OutOfMemory, fits
-from .passes import add_sums, load_batch, read
+from .passes import Objective, add_sums, load_batch, read
 from .samplers import Indices, Rows, cut
 from .task import Examples, Sums, Task
 
-# %% ../../nbs/core/evaluation.ipynb #40cf0d46
+# %% ../../nbs/core/evaluation.ipynb #a1177e58
 @contextmanager
 def judging(task: Task, hardware: Hardware) -> Iterator[None]:
     """Evaluation mode, no gradients, fixed randomness and no compiling, all undone afterwards."""
@@ -30,25 +30,40 @@ def judging(task: Task, hardware: Hardware) -> Iterator[None]:
             task.set_training(True)
 
 
-def _sums(task: Task, examples: Examples, hardware: Hardware, indices: Indices, size: int) -> Sums:
+def _sums(
+    objective: Objective, examples: Examples, hardware: Hardware, indices: Indices, size: int
+) -> Sums:
     buckets, parts, count = examples.buckets()[indices], [], 0
     for bucket in np.unique(buckets):
         rows = Rows(indices[buckets == bucket], int(bucket))
         count += examples.targets(rows)
         for piece in cut(rows, size, hardware.rank, hardware.ranks):
-            loss = task.loss(load_batch(examples, piece, hardware.device))
-            parts.append(read({"loss": loss.total, **loss.sums}, hardware))
+            _, sums = objective(load_batch(examples, piece, hardware.device))
+            parts.append(read(sums, hardware))
     return add_sums(parts) | {"count": torch.tensor(float(count), dtype=torch.float64)}
 
 
 def evaluate(
-    task: Task, examples: Examples, hardware: Hardware, size: int, most: int | None = None
+    objective: Objective,
+    examples: Examples,
+    hardware: Hardware,
+    size: int,
+    most: int | None = None,
+    whole: Task | None = None,
 ) -> dict[str, float]:
-    """`val_loss` and the task's measures, on all examples or a fixed subset of `most`."""
+    """`val_loss` and the task's measures, on all examples or a fixed subset of `most`.
+
+    The measures come from `whole`, where the objective's own task is sharded.
+    """
+    task = whole or objective.task
     indices = np.sort(np.random.default_rng(0).permutation(len(examples))[:most])
     sums: Sums = {}
-    with judging(task, hardware):
-        while not fits(lambda: sums.update(_sums(task, examples, hardware, indices, size))):  # noqa: B023
+
+    def attempt() -> None:
+        sums.update(_sums(objective, examples, hardware, indices, size))
+
+    with judging(objective.task, hardware):
+        while not fits(attempt):
             if size == 1 or hardware.ranks > 1:
                 raise OutOfMemory("Out of memory in evaluation. Lower micro_batch_size.")
             size //= 2

@@ -82,7 +82,7 @@ def _can_compile(device: torch.device) -> bool:
     notice("compile needs an Ampere or later GPU, Triton and a C compiler: running without it.")
     return False
 
-# %% ../../nbs/core/hardware.ipynb #4a7d50ab
+# %% ../../nbs/core/hardware.ipynb #4f066a2d
 _alone = ContextVar("alone", default=False)
 
 
@@ -104,7 +104,7 @@ def _accelerator(device: torch.device) -> Any:
     handlers = [
         # The other ranks wait while the main one prepares data.
         InitProcessGroupKwargs(backend="gloo" if cpu else "nccl", timeout=timedelta(hours=12)),
-        DistributedDataParallelKwargs(gradient_as_bucket_view=True, broadcast_buffers=False),
+        DistributedDataParallelKwargs(gradient_as_bucket_view=True),
     ]
     return Accelerator(
         cpu=cpu, mixed_precision="no", device_placement=False, kwargs_handlers=handlers

@@ -3,11 +3,10 @@
 # %% auto #0
 __all__ = ['Lesson', 'assigned_names', 'read_parameters']
 
-# %% ../../nbs/core/lessons.ipynb #c4e4932b
+# %% ../../nbs/core/lessons.ipynb #16e30401
 import ast
 import atexit
 import shutil
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
@@ -16,7 +15,7 @@ from typing import Any
 from .config import coerce
 from .errors import UserError, unknown
 
-# %% ../../nbs/core/lessons.ipynb #3dcc641b
+# %% ../../nbs/core/lessons.ipynb #7b659a7c
 @dataclass(frozen=True)
 class Lesson:
     """How this run of a lesson was asked for."""
@@ -39,8 +38,6 @@ def assigned_names(source: str) -> list[str]:
 
 def read_parameters(namespace: dict[str, Any]) -> Lesson:
     """Call with `globals()`, in the cell after the parameters."""
-    # Importing transformers or accelerate asks for notebook widgets, which no lesson uses.
-    warnings.filterwarnings("ignore", message="IProgress not found")
     declared: list[str] = []
     for source in namespace["In"]:
         names = assigned_names(source)

@@ -3,17 +3,19 @@
 # %% auto #0
 __all__ = ['milestone', 'prune', 'finish']
 
-# %% ../../nbs/core/milestones.ipynb #83fe33d8
+# %% ../../nbs/core/milestones.ipynb #88227fd2
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from .evaluation import evaluate, judging
 from .files import atomic_folder, write_json
 from .state import Training
+from .task import Task
 
-# %% ../../nbs/core/milestones.ipynb #98c0b0b7
+# %% ../../nbs/core/milestones.ipynb #a97b1d93
 @contextmanager
 def _averaged(training: Training) -> Iterator[None]:
     ema = training.updater.ema
@@ -33,36 +35,42 @@ def _is_due(training: Training, every: int | None) -> bool:
 def _evaluate(training: Training, most: int | None) -> dict[str, float]:
     if training.val is None:
         return {}
-    return evaluate(training.task, training.val, training.hardware, training.passes.size, most)
+    size, whole = training.passes.size, training.whole_task()
+    return evaluate(training.objective, training.val, training.hardware, size, most, whole)
 
 
 def _score(training: Training) -> None:
     config, step, checkpoints = training.config, training.step, training.checkpoints
     with _averaged(training):
         measures = _evaluate(training, config.eval_examples)
-    if measures and training.hardware.is_main:
-        best = checkpoints.score(checkpoints.best())
-        if config.export_weights == "best" and measures["val_loss"] < best:
+    if measures and config.export_weights == "best":
+        is_main = training.hardware.is_main
+        improved = not is_main or measures["val_loss"] < checkpoints.score(checkpoints.best())
+        if training.hardware.smallest(int(improved)):
             training.save()
+    if measures and training.hardware.is_main:
         checkpoints.set_score(step, measures["val_loss"])
     if measures and step < training.schedule.total:
         for reporter in training.reporters:
             reporter.evaluation({"step": step, **measures})
 
 
-def _export(training: Training) -> None:
-    with atomic_folder(training.folder / "export") as draft:
-        training.task.export(draft)
+def _export(task: Task, run: Path) -> None:
+    with atomic_folder(run / "export") as draft:
+        task.export(draft)
 
 
 def _preview(training: Training) -> None:
     stem = training.folder / "samples" / f"step_{training.step:06d}"
-    stem.parent.mkdir(exist_ok=True)
     with _averaged(training):
-        with judging(training.task, training.hardware):
-            files = tuple(training.task.preview(stem))
+        task = training.whole_task()
+        if not training.hardware.is_main:
+            return
+        stem.parent.mkdir(exist_ok=True)
+        with judging(task, training.hardware):
+            files = tuple(task.preview(stem))
         if training.task.wants_export():
-            _export(training)
+            _export(task, training.folder)
     for reporter in training.reporters:
         reporter.preview(training.step, files)
 
@@ -75,13 +83,14 @@ def milestone(training: Training) -> None:
     try:
         if _is_due(training, config.eval_every):
             _score(training)
-        previewing = training.hardware.is_main and config.preview_every != 0
+
         per_epoch = training.task.previews_per_epoch
         usual = math.ceil(len(training.sampler) / per_epoch) if per_epoch else None
-        if previewing and _is_due(training, config.preview_every or usual):
+        if config.preview_every != 0 and _is_due(training, config.preview_every or usual):
             _preview(training)
     except Exception:
-        training.save()
+        if not training.sharded:  # saving shards would wait for ranks that have not failed
+            training.save()
         raise
     if training.saved_step == training.step:
         prune(training)
@@ -91,7 +100,7 @@ def prune(training: Training) -> None:
     if training.hardware.is_main:
         training.checkpoints.prune(training.config.keep_last, training.is_save_step)
 
-# %% ../../nbs/core/milestones.ipynb #cd8a318e
+# %% ../../nbs/core/milestones.ipynb #706e25a2
 def finish(training: Training) -> dict[str, Any]:
     """Export the chosen weights, leave them in the model, and write the summary."""
     hardware, counters, step = training.hardware, training.counters, training.step
@@ -114,10 +123,11 @@ def finish(training: Training) -> dict[str, Any]:
         "seconds": round(training.seconds, 2),
         "throughput": round(counters.targets / max(counters.update_seconds, 1e-9), 1),
         "throughput_unit": f"{training.task.unit}/s",
-        "peak_memory_gb": round(hardware.peak_memory() / 1e9, 3),
+        "peak_memory_gb": round(training.peak_memory() / 1e9, 3),
     }
+    task = training.whole_task()
     if hardware.is_main:
-        _export(training)
+        _export(task, training.folder)
         write_json(training.folder / "summary.json", summary)
     hardware.wait()
     return summary

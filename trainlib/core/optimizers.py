@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Updater']
 
-# %% ../../nbs/core/optimizers.ipynb #dd2eda0c
+# %% ../../nbs/core/optimizers.ipynb #23d4fcde
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +16,7 @@ from .clipping import PercentileClip
 from .config import TrainConfig
 from .errors import notice
 from .muon import Muon
+from .weights import laid_out_like
 
 # %% ../../nbs/core/optimizers.ipynb #d4f57d1d
 def _adamw(weights: list[Tensor], config: TrainConfig) -> Optimizer:
@@ -55,7 +56,7 @@ def _optimizers(
         optimizers.append(Muon(groups, config.lr, config.weight_decay))
     return optimizers
 
-# %% ../../nbs/core/optimizers.ipynb #b925c86b
+# %% ../../nbs/core/optimizers.ipynb #67b78038
 class Updater:
     """The optimizers of a model's trainable weights, with everything else that follows them."""
 
@@ -127,9 +128,13 @@ class Updater:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.applied = state["applied"]
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            for number, own in saved["state"].items():
+                for key in own.keys() & {"exp_avg", "exp_avg_sq"}:
+                    own[key] = laid_out_like(weights[number], own[key])
             optimizer.load_state_dict(saved)
         for name, tensor in self._own_tensors().items():
-            tensor.copy_(state["own"][name])
+            tensor.copy_(laid_out_like(tensor, state["own"][name]))
 
     def _own_tensors(self) -> dict[str, Tensor]:
         tensors = {"norms": self.clipper.norms} if self.clipper else {}

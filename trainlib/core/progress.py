@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from .reporting import Pace, Reporter, Row, RunInfo, read_log
 
-# %% ../../nbs/core/progress.ipynb #5144c542
+# %% ../../nbs/core/progress.ipynb #6fbd3edb
 def in_notebook() -> bool:
     """Whether this process is a Jupyter kernel."""
     ipython = sys.modules.get("IPython")
@@ -64,7 +64,7 @@ class Progress(Reporter):
             from IPython.display import Pretty
 
             self.slot.show(Pretty(str(self.bar)))
-        if not self.live and time.monotonic() - self.printed > 60:
+        if not self.live and time.monotonic() - self.printed > (600 if self.slot else 60):
             self._print(str(self.bar))
 
     def evaluation(self, row: Row) -> None:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Recipe', 'chosen_step', 'evaluate_recipe', 'export_run', 'exported', 'recipe_name']
 
-# %% ../../nbs/core/recipe.ipynb #260139bd
+# %% ../../nbs/core/recipe.ipynb #26c479b0
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ from .errors import UserError, explaining_disk_errors, notice, releasing_memory
 from .evaluation import evaluate
 from .files import FORMAT_VERSION, atomic_folder, read_json, write_json
 from .hardware import Hardware, alone
+from .passes import Objective
 from .presets import RecipeConfig
 from .reporting import Reporter
 from .runs import claim, read_record
@@ -87,7 +88,7 @@ class Recipe(Task, Generic[_C]):
         recipe.set_training(False)
         return recipe
 
-# %% ../../nbs/core/recipe.ipynb #c7f7f0c2
+# %% ../../nbs/core/recipe.ipynb #e4649ba0
 _R = TypeVar("_R", bound=Recipe[Any])
 
 
@@ -130,7 +131,8 @@ def evaluate_recipe(recipe: Recipe[Any], data_path: str | Path | None = None) ->
     config = recipe.config.replace(compile=False)
     examples = recipe.read(Path(data_path).expanduser()) if data_path else recipe.data()[1]
     hardware = Hardware.choose(config, recipe.fp16_problem)
-    return evaluate(recipe, examples, hardware, config.micro_batch_size or config.batch_size)
+    size = config.micro_batch_size or config.batch_size
+    return evaluate(Objective(recipe), examples, hardware, size)
 
 # %% ../../nbs/core/recipe.ipynb #a0abd65b
 def export_run(

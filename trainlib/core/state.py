@@ -3,23 +3,27 @@
 # %% auto #0
 __all__ = ['Counters', 'Training']
 
-# %% ../../nbs/core/state.ipynb #f1312555
+# %% ../../nbs/core/state.ipynb #c03d4d04
 import math
 import time
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
+
+import torch
 
 from .checkpoints import Checkpoints
 from .config import TrainConfig
 from .errors import UserError
 from .hardware import Hardware
 from .optimizers import Updater
-from .passes import Passes, prepare_weights
+from .passes import Objective, Passes, keep_master_weights
 from .reporting import Reporter
 from .samplers import BucketSampler
 from .schedules import Schedule
+from .sharding import check_shardable, shard
 from .task import Examples, Task
-from .weights import load_weights
+from .weights import gathered, laid_out_like, load_weights
 
 # %% ../../nbs/core/state.ipynb #8f27b259
 @dataclass
@@ -46,7 +50,7 @@ class Counters:
         applied = self.step - self.skipped
         return self.loss_sum / applied if applied else math.nan
 
-# %% ../../nbs/core/state.ipynb #2edcc323
+# %% ../../nbs/core/state.ipynb #8caa2f84
 class Training:
     """A run in progress."""
 
@@ -57,19 +61,33 @@ class Training:
             raise UserError("There are no training or no held-out examples. Give more data.")
         self.task, self.config, self.train, self.val = task, config, train, val
         self.hardware = Hardware.choose(config, task.fp16_problem)
-        prepare_weights(task, self.hardware.device)
+        keep_master_weights(task)
+        self.objective, self.sharded = Objective(task), config.fsdp and self.hardware.ranks > 1
+        if config.fsdp:
+            check_shardable(task, config, self.hardware)
+        self._whole = deepcopy(task) if self.sharded and self.hardware.is_main else task
+        if self.sharded:
+            shard(self.objective, task.blocks(), self.hardware)
+        task.to(self.hardware.device)
         task.set_training(True)
         batch = config.examples_per_update
         self.sampler = BucketSampler(train.buckets(), batch, config.seed, train.spill)
         self.schedule = Schedule.from_config(config, len(self.sampler))
         task.last_step = self.schedule.total
-        self.passes = Passes(task, train, self.hardware, config)
+        self.passes = Passes(self.objective, train, self.hardware, config)
         self.updater = Updater(task.model, config, task.not_for_muon)
         self.folder = Path(config.save_dir)
         self.checkpoints = Checkpoints(self.folder)
         self.counters, self.saved_step = Counters(), 0
         self.reporters: list[Reporter] = []
-        self._began = time.perf_counter()
+        self._began, self._peak = time.perf_counter(), 0
+        if self.hardware.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.hardware.device)
+
+    def peak_memory(self) -> int:
+        """In bytes: the most that this process has been seen to use for the run."""
+        self._peak = max(self._peak, self.hardware.peak_memory())
+        return self._peak
 
     @property
     def seconds(self) -> float:
@@ -86,9 +104,19 @@ class Training:
         by_epoch = self.config.save_each_epoch and step % epoch == 0
         return step == self.schedule.total or by_epoch or (every > 0 and step % every == 0)
 
+    def whole_task(self) -> Task:
+        """The task, for the main rank to use by itself. If sharded, an up-to-date copy of it."""
+        if self.sharded:
+            weights = gathered(self.task.saved_weights(), keep=self.hardware.is_main)
+            if self.hardware.is_main:
+                load_weights(self._whole.saved_weights(), weights, "the shards")
+                self._whole.load_state_dict(self.task.state_dict())
+                self._whole.set_training(False)
+        return self._whole
+
     def save(self) -> None:
-        """Write this step's checkpoint, unless it is there already."""
-        if self.hardware.is_main and self.step != self.saved_step:
+        """Write this step's checkpoint, unless it is there already. If sharded, on all ranks."""
+        if (self.hardware.is_main or self.sharded) and self.step != self.saved_step:
             state = {
                 "counters": asdict(self.counters) | {"earlier_seconds": self.seconds},
                 "updater": self.updater.state_dict(),
@@ -96,7 +124,11 @@ class Training:
                 "task": self.task.state_dict(),
             }
             average = self.updater.ema.average if self.updater.ema else None
-            self.checkpoints.save(self.step, self.task.saved_weights(), average, state)
+            parts = self.task.saved_weights(), average, state
+            if self.sharded:
+                parts = gathered(parts, keep=self.hardware.is_main)
+            if self.hardware.is_main:
+                self.checkpoints.save(self.step, *parts)
             self.saved_step = self.step
 
     def load_weights(self, step: int, averaged: bool) -> None:
@@ -119,4 +151,4 @@ class Training:
         if self.updater.ema:
             stored = self.checkpoints.weights(step, averaged=True)
             for name, average in self.updater.ema.average.items():
-                average.copy_(stored[name])
+                average.copy_(laid_out_like(average, stored[name]))

@@ -47,7 +47,7 @@ class Examples(ABC):
         """Each example's bucket. A higher number must not need less memory."""
         return np.zeros(len(self), dtype=np.int64)
 
-# %% ../../nbs/core/task.ipynb #680fd77a
+# %% ../../nbs/core/task.ipynb #449d5400
 class Task(ABC):
     """A model and its loss, and how to judge, preview and export it."""
 
@@ -56,6 +56,7 @@ class Task(ABC):
     previews_per_epoch: int = 0  # used when `preview_every` is unset; 0 follows `eval_every`
     unit: str = "examples"  # what `Examples.targets` counts
     fp16_problem: str | None = None  # why this model cannot run in fp16, if it cannot
+    fsdp_problem: str | None = None  # what of this task needs whole tensors, if anything
     not_for_muon: tuple[str, ...] = ("head", "router")  # parts of parameter names
 
     @abstractmethod

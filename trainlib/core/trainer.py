@@ -28,12 +28,14 @@ from .state import Training
 from .task import Examples, Sums, Task
 from .trackers import Tracker
 
-# %% ../../nbs/core/trainer.ipynb #6552393f
+# %% ../../nbs/core/trainer.ipynb #82f0de0e
 def _step(training: Training, rows: Rows, count: int, stop: bool) -> tuple[Sums, bool]:
     passes, updater, hardware = training.passes, training.updater, training.hardware
     sums = passes.accumulate(rows, count)
     passes.scaler.unscale_(updater)  # type: ignore[arg-type]
     norm = torch.nn.utils.get_total_norm([w.grad for w in passes.weights if w.grad is not None])
+    if training.sharded:
+        norm = norm.full_tensor()  # type: ignore[attr-defined]
     if training.config.grad_clip:
         torch.nn.utils.clip_grads_with_norm_(passes.weights, training.config.grad_clip, norm)
     passes.prefetch(training.sampler.rows(rows.step + 1))
@@ -69,7 +71,7 @@ def update(training: Training, stop: bool = False) -> tuple[dict[str, float], bo
     row |= {"grad_norm": float(sums["grad_norm"]), "skipped": counters.skipped}
     return row | task.describe(sums), bool(sums.get("stop", stop))
 
-# %% ../../nbs/core/trainer.ipynb #8f696c2b
+# %% ../../nbs/core/trainer.ipynb #7fc7bc5a
 def _loop(training: Training) -> None:
     counters, config, speed = training.counters, training.config, 0.0
     with stop_requests() as asked:
@@ -79,14 +81,15 @@ def _loop(training: Training) -> None:
             try:
                 row, stop = update(training, asked())
             except OutOfMemory:
-                if not config.fused_backward:  # which may have stepped some tensors already
+                # The one may have stepped some tensors already, and the other needs all ranks.
+                if not (config.fused_backward or training.sharded):
                     training.save()
                 raise
             seconds = time.perf_counter() - began
             counters.update_seconds += seconds
             speed += ((counters.targets - targets_before) / seconds - speed) * (0.1 if speed else 1)
             for reporter in training.reporters:
-                reporter.update(dict(row), Pace(speed, training.hardware.peak_memory()))
+                reporter.update(dict(row), Pace(speed, training.peak_memory()))
 
             if counters.skipped_in_a_row >= config.max_skipped:
                 raise UserError(
@@ -118,7 +121,7 @@ def fit(
         task.set_training(False)
         return summary
 
-# %% ../../nbs/core/trainer.ipynb #1d386779
+# %% ../../nbs/core/trainer.ipynb #2e4a5b0b
 def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
     config, hardware, folder = training.config, training.hardware, training.folder
     data = training.train.fingerprint + (training.val.fingerprint if training.val else "")
@@ -175,7 +178,12 @@ def _headline(training: Training) -> str:
     total = sum(weight.numel() for weight in training.task.model.parameters())
     trainable = sum(weight.numel() for weight in passes.weights)
     size = f"{total:,}" if total == trainable else f"{trainable:,} trainable of {total:,}"
-    extras = ", compiled" * hardware.compile + ", CUDA graphs" * bool(passes.replayer)
+    used = {
+        "compiled": hardware.compile,
+        "CUDA graphs": passes.replayer,
+        "sharded": training.sharded,
+    }
+    extras = "".join(f", {name}" for name in used if used[name])
     return (
         f"{size} parameters on {hardware.ranks} x {hardware.device.type}, "
         f"{hardware.precision}{extras}\n{training.schedule.total:,} updates of "

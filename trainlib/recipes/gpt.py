@@ -166,7 +166,7 @@ def _prepare(config: GPTConfig, assets: Path) -> None:
     write_json(assets / "shape.json", asdict(GPTShape(**sizes)))
     tokenizer.save_pretrained(assets)
 
-# %% ../../nbs/02_moe_gpt.ipynb #ac688d31
+# %% ../../nbs/02_moe_gpt.ipynb #45e2acbf
 class _GPTTask(Recipe[GPTConfig]):
     model: GPT
     unit = "tokens"
@@ -178,6 +178,8 @@ class _GPTTask(Recipe[GPTConfig]):
         self.tokenizer = load_tokenizer(assets)
         self.expert_load = torch.zeros(shape.n_layers, shape.n_experts, dtype=torch.float64)
         self.revived = 0
+        if shape.n_experts > 1 and config.revive_every:
+            self.fsdp_problem = "expert revival (set revive_every 0)"
 
     def loss(self, batch: Batch) -> Loss:
         features, routings = self.model.features(batch["inputs"])

@@ -1,0 +1,62 @@
+"""Run under torchrun by test_ranks.py: several small runs, to pay for starting ranks only once."""
+
+import math
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from toy import Tagger, examples, flat, train
+
+from trainlib import api
+from trainlib.core.errors import Stopped
+from trainlib.core.losses import Loss
+
+SHARDED = {
+    "ema_decay": 0.9,
+    "snoo_every": 3,
+    "export_weights": "best",
+    "gradient_checkpointing": True,
+}
+EXPERTS = {"total_steps": 6, "revive_every": 2, "revive_below": 0.4, "balance_weight": 0}
+EXPERTS |= {"n_experts": 16, "lr": 0.03, "batch_size": 3, "device": "cpu"}
+
+
+class OnRankOne(Tagger):
+    """Only on rank 1, and only in update 4: a NaN, or a Ctrl+C."""
+
+    def __init__(self, trouble):
+        super().__init__()
+        self.trouble, self.step = trouble, 0
+
+    def describe(self, sums):
+        self.step += 1
+        if self.trouble == "signal" and self.step == 3 and os.environ["RANK"] == "1":
+            signal.raise_signal(signal.SIGINT)
+        return {}
+
+    def loss(self, batch):
+        total = super().loss(batch).total
+        due = self.step == 3 and self.model.training and os.environ["RANK"] == "1"
+        return Loss(total * math.nan if due and self.trouble == "nan" else total)
+
+
+if __name__ == "__main__":
+    root, play, rank = Path(sys.argv[1]), sys.argv[2], os.environ["RANK"]
+    torch.save(
+        flat(train(root / "ddp", data=examples(33), micro_batch_size=3)), root / f"{rank}.pt"
+    )
+    torch.save(flat(train(root / "nan", OnRankOne("nan"))), root / f"nan{rank}.pt")
+    train(root / "uneven memory", Tagger(limit=2 if rank == "1" else 8))
+    train(root / "begun alone")
+    with suppress(Stopped):
+        train(root / "stopped", OnRankOne("signal"))
+    train(root / "fsdp", fsdp=True, micro_batch_size=3, **SHARDED)
+    train(root / "fsdp begun alone", fsdp=True, **SHARDED)
+    with suppress(Stopped):
+        train(root / "fsdp stopped", OnRankOne("signal"), fsdp=True, **SHARDED)
+    api.train("gpt", "smoke", data_path=play, save_dir=root / "experts", **EXPERTS)
+    sharded = EXPERTS | {"revive_every": 0, "fsdp": True}
+    api.train("gpt", "smoke", data_path=play, save_dir=root / "fsdp experts", **sharded)
