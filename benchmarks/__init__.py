@@ -1,0 +1,1 @@
+"""trainlib beside the loops that people use now. Run: python -m benchmarks --help"""

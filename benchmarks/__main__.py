@@ -1,0 +1,87 @@
+"""Time trainlib beside its baselines, each in a process of its own, on random weights."""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from benchmarks.harness import Job
+from benchmarks.language import CASES
+
+TOLERANCE = 0.03  # how far the mean losses of the timed updates may differ
+
+
+def contend(case: str, name: str, tiny: bool, folder: Path) -> None:
+    job = Job(CASES[case], tiny, folder)
+    CASES[case].contenders[name](job)
+    (folder / "result.json").write_text(json.dumps(job.result() | {"warm_up": job.warm_up}))
+
+
+def measure(case: str, tiny: bool) -> dict[str, Any]:
+    results = {}
+    with TemporaryDirectory() as scratch:
+        for number, name in enumerate(CASES[case].contenders):
+            folder = Path(scratch, str(number))
+            command = [sys.executable, "-m", "benchmarks", case, "--one", name, str(folder)]
+            done = subprocess.run(command + ["--cpu"] * tiny, capture_output=True, text=True)
+            if done.returncode:
+                print(f"{case}, {name} failed:\n{done.stderr[-1500:]}", file=sys.stderr)
+            else:
+                results[name] = json.loads((folder / "result.json").read_text())
+                results[name]["notices"] = [x for x in done.stdout.splitlines() if "note:" in x]
+    return results
+
+
+def report(case: str, results: dict[str, Any]) -> bool:
+    """Print a case's rows. Says whether all contenders ran, and learned alike."""
+    good = results.keys() == CASES[case].contenders.keys()
+    for name, result in results.items():
+        first = next(iter(results.values()))
+        loss, reference = (fmean(r["losses"][r["warm_up"] :]) for r in (result, first))
+        agrees = abs(loss / reference - 1) < TOLERANCE
+        print(
+            f"| {case} | {name} | {result['rate']:,.0f} {result['unit']}/s "
+            f"({min(result['rates']):,.0f} to {max(result['rates']):,.0f}) "
+            f"| {first['rate'] / result['rate']:.2f} | {result['peak_memory_gb']:.1f} GB "
+            f"| {result['start_up_seconds']:.0f} s "
+            f"| {result['losses'][0]:.3f}, {loss:.3f}{'' if agrees else ' DIFFERS'} |",
+            flush=True,
+        )
+        good &= agrees
+    return good
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
+    parser.add_argument("--cpu", action="store_true", help="tiny models; the default with no GPU")
+    parser.add_argument("--out", type=Path, help="a JSON file for all figures and loss curves")
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(CASES):
+        parser.error(f"there is no case called {unknown.pop()}")
+    tiny = args.cpu or not torch.cuda.is_available()
+    if args.one:
+        contend(args.cases[0], args.one[0], tiny, Path(args.one[1]))
+        return 0
+    device = "CPU, with tiny models" if tiny else torch.cuda.get_device_name()
+    print(f"{device}, torch {torch.__version__}\n")
+    print("| case | loop | median rate (range) | lead of trainlib | memory | start-up | loss |")
+    print("|---|---|---|---|---|---|---|")
+    everything, good = {}, True
+    for case in args.cases or CASES:
+        everything[case] = measure(case, tiny)
+        good &= report(case, everything[case])
+        if args.out:
+            args.out.write_text(json.dumps(everything))
+    return 0 if good else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

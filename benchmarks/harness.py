@@ -1,0 +1,184 @@
+"""What all contenders share: the job, the clock, and the three kinds of loop."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainlib.api import find_recipe
+from trainlib.core.hardware import Hardware, pick_device
+from trainlib.core.reporting import Pace, Reporter, Row
+from trainlib.core.samplers import BucketSampler, Rows
+from trainlib.core.task import Batch
+from trainlib.core.trainer import fit
+
+WINDOWS = 4  # the timed updates are split into this many, for the spread
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row of the table. `settings` apply to all contenders, on top of the `full` preset."""
+
+    recipe: str
+    contenders: dict[str, Callable[["Job"], None]]
+    settings: dict[str, Any] = field(default_factory=dict)
+    warm_up: int = 10
+    timed: int = 40
+    tiny: dict[str, Any] = field(default_factory=dict)  # on top of `smoke`, in the CPU mode
+
+
+class Job:
+    """A case's model, starting weights and batches, and the clock of one contender."""
+
+    def __init__(self, case: Case, tiny: bool, folder: Path) -> None:
+        self.warm_up, timed = (2, WINDOWS) if tiny else (case.warm_up, case.timed)
+        self.steps, self.window = self.warm_up + timed, timed // WINDOWS
+        fixed = {"total_steps": self.steps + 1, "schedule": "constant", "warmup_steps": 0}
+        fixed |= {"from_config": True, "save_dir": folder, "progress": False, "preview_every": 0}
+        fixed |= {"eval_every": 10**6, "eval_examples": 1, "save_each_epoch": False}
+        own = case.tiny | {"device": "cpu"} if tiny else case.settings
+        own = {
+            name: value(folder.parent) if callable(value) else value for name, value in own.items()
+        }
+        kind = find_recipe(case.recipe)
+        self.config = kind.config_class.from_preset("smoke" if tiny else "full", **fixed | own)
+        self.device, assets = pick_device(self.config.device), folder.parent / "assets"
+        folder.mkdir()
+        if not assets.exists():  # the first contender's, so that all have one tokenizer
+            assets.mkdir()
+            torch.manual_seed(0)
+            kind.prepare(self.config, assets)
+        torch.manual_seed(0)
+        self.recipe = kind(self.config, assets)
+        self.train, self.val = self.recipe.data()
+        size = self.config.examples_per_update
+        sampler = BucketSampler(self.train.buckets(), size, self.config.seed, self.train.spill)
+        self.rows: list[Rows] = [sampler.rows(step + 1) for step in range(self.steps)]
+        self.losses: list[Any] = []
+        self.marks: list[float] = []
+        self.began = time.perf_counter()
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        """Baselines get their batches ready-made, and so pay nothing for loading data."""
+        batches = [self.train.batch(rows) for rows in self.rows]
+        self.began = time.perf_counter()
+        return batches
+
+    def on_device(self) -> Iterator[Batch]:
+        for batch in self.batches:
+            yield {
+                name: tensor.to(self.device, non_blocking=True) for name, tensor in batch.items()
+            }
+
+    def autocast(self, dtype: torch.dtype = torch.bfloat16) -> Any:
+        return torch.autocast(self.device.type, dtype, enabled=self.device.type == "cuda")
+
+    def adamw(self, model: nn.Module, kind: Any = torch.optim.AdamW, **options: Any) -> Any:
+        weights, config = [w for w in model.parameters() if w.requires_grad], self.config
+        groups = [
+            {"params": [w for w in weights if w.ndim >= 2], "weight_decay": config.weight_decay},
+            {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
+        ]
+        betas = config.beta1, config.beta2
+        return kind(groups, lr=config.lr, betas=betas, eps=config.eps, **options)
+
+    def tick(self, loss: Tensor | float) -> None:
+        """Call after each update. Waits for the device only at the end of a window."""
+        self.losses.append(loss.detach() if isinstance(loss, Tensor) else loss)
+        timed = len(self.losses) - self.warm_up
+        if timed >= 0 and timed % self.window == 0:
+            if self.device.type == "cuda":
+                torch.cuda.synchronize()
+            self.marks.append(time.perf_counter())
+
+    def result(self) -> dict[str, Any]:
+        counts = [self.train.targets(rows) for rows in self.rows[self.warm_up :]]
+        windows = [counts[n : n + self.window] for n in range(0, len(counts), self.window)]
+        rates = [sum(c) / (b - a) for c, (a, b) in zip(windows, pairwise(self.marks), strict=True)]
+        return {
+            "rate": statistics.median(rates),
+            "rates": rates,
+            "unit": self.recipe.unit,
+            "start_up_seconds": self.marks[0] - self.began,
+            "peak_memory_gb": Hardware(None, self.device).peak_memory() / 1e9,
+            "losses": [float(loss) for loss in self.losses],
+        }
+
+
+class _Timed(Exception):
+    pass
+
+
+def ours(job: Job, **changes: Any) -> None:
+    """trainlib's own loop, with its data loading and logs."""
+
+    class Ticking(Reporter):
+        def update(self, row: Row, pace: Pace) -> None:
+            job.tick(row["batch_loss"])
+            if row["step"] == job.steps:
+                raise _Timed
+
+    with suppress(_Timed):
+        fit(job.recipe, job.config.replace(**changes), job.train, job.val, [Ticking()])
+
+
+def stock_loop(job: Job, model: nn.Module, loss_of: Callable[[Batch], Tensor], fused: bool) -> None:
+    """A bf16 loop with one pass an update, which never waits for the device."""
+    optimizer = job.adamw(model.to(job.device).train(), fused=fused or None)
+    for batch in job.on_device():
+        with job.autocast():
+            loss = loss_of(batch)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), job.config.grad_clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        job.tick(loss)
+
+
+def stock_trainer(job: Job, model: nn.Module, batches: list[Batch], compile: bool = False) -> None:
+    """transformers' Trainer with bf16, TF32 and fused AdamW, on the same batches."""
+    import transformers
+
+    prefix = "Seq2Seq" if model.config.is_encoder_decoder else ""
+    config, cuda, latest = job.config, job.device.type == "cuda", []
+
+    class Watched(getattr(transformers, f"{prefix}Trainer")):
+        def get_train_dataloader(self) -> Any:
+            return torch.utils.data.DataLoader(batches, batch_size=None, pin_memory=cuda)
+
+        def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+            latest[:] = [super().training_step(*args, **kwargs)]
+            return latest[0]
+
+    class Ticking(transformers.TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            job.tick(latest[0])
+
+    arguments = getattr(transformers, f"{prefix}TrainingArguments")(
+        config.save_dir,
+        max_steps=job.steps,
+        lr_scheduler_type="constant",
+        max_grad_norm=config.grad_clip,
+        bf16=cuda,
+        tf32=cuda,
+        use_cpu=not cuda,
+        torch_compile=compile and cuda,
+        logging_nan_inf_filter=False,
+        logging_strategy="no",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    optimizers = job.adamw(model.to(job.device), fused=True), None
+    Watched(
+        model, arguments, train_dataset=batches, optimizers=optimizers, callbacks=[Ticking()]
+    ).train()
