@@ -253,6 +253,14 @@ def test_a_fixed_length_trains_and_writes_at_that_length(tune, tmp_path):
     assert api.generate(tmp_path / "run", "a", **options) == expected
 
 
+def test_an_empty_prompt_keeps_the_end_token_as_its_start(tune, tmp_path):
+    tune(total_steps=1)
+    recipe, seen = ScriptedRecipe.load(tmp_path / "run", device="cpu"), []
+    recipe.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].tolist()))
+    recipe.preview(tmp_path / "preview")
+    assert seen[1][:1] == seen[0] == [recipe.tokenizer.eos_token_id] and len(seen[1]) == 2
+
+
 def test_a_frozen_file_is_named(tune, tmp_path):
     torch.jit.freeze(torch.jit.script(gpt().eval())).save(tmp_path / "theirs.pt")
     with pytest.raises(UserError, match=r"theirs\.pt has no parameters.*frozen.*before"):

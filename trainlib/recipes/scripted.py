@@ -182,7 +182,7 @@ def _prepare(config: ScriptedConfig, assets: Path) -> None:
     write_json(assets / "model.json", facts | {"vocab_size": found.vocab_size})
     tokenizer.save_pretrained(assets)
 
-# %% ../../nbs/04_scripted_gpt.ipynb #e91fb994
+# %% ../../nbs/04_scripted_gpt.ipynb #ce32a8c9
 @torch.no_grad()
 def _write(
     model: ModelFile,
@@ -196,8 +196,9 @@ def _write(
     [ids], end, random = encode(tokenizer, [prompt]), tokenizer.eos_token_id, seeded(seed)
     if not ids and end is None:
         raise UserError("This tokenizer has no end token to start from. Give a prompt.")
+    start = [] if ids else [end]
     for _ in range(count):
-        window = (ids or [end])[-facts["max_seq_len"] :]
+        window = (start + ids)[-facts["max_seq_len"] :]
         filler = [] if facts["takes_shorter"] else [0] * (facts["max_seq_len"] - len(window))
         logits = model(torch.tensor([window + filler], device=model.device))
         token = int(how.choose(logits[0, len(window) - 1, : len(tokenizer)], random))
@@ -206,7 +207,7 @@ def _write(
         ids.append(token)
     return tokenizer.decode(ids)
 
-# %% ../../nbs/04_scripted_gpt.ipynb #c55c68c9
+# %% ../../nbs/04_scripted_gpt.ipynb #c7ca9652
 class _TokenLoss(nn.Module):
     def forward(self, logits: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
         return token_loss(logits, labels, weight)
@@ -215,6 +216,7 @@ class _TokenLoss(nn.Module):
 class _ScriptedTask(Recipe[ScriptedConfig]):
     model: ModelFile
     unit = "tokens"
+    fsdp_problem = "a model from a TorchScript or torch.export file"
 
     def __init__(self, config: ScriptedConfig, assets: Path) -> None:
         super().__init__(config, assets)
