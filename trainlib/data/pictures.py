@@ -63,7 +63,7 @@ def picture_grid(rows: Sequence[Sequence[Tensor] | Tensor], least_side: int = 64
     zoom = -(-least_side // width)
     return sheet.resize((sheet.width * zoom, sheet.height * zoom), Image.Resampling.NEAREST)
 
-# %% ../../nbs/data/pictures.ipynb #d55f104d
+# %% ../../nbs/data/pictures.ipynb #2482a020
 _TABLES = ("metadata.csv", "metadata.jsonl")
 
 
@@ -86,7 +86,7 @@ def list_pictures(path: Path) -> tuple[Path, list[tuple[str, str]]]:
 
 
 def _caption(note: Path | None) -> str:
-    return "".join(line for _, line in numbered_lines(note)).strip() if note else ""
+    return "\n".join(line.rstrip() for _, line in numbered_lines(note)).strip() if note else ""
 
 # %% ../../nbs/data/pictures.ipynb #87871aed
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def unet_velocity(unet: Any, text: Tensor, mask: Tensor) -> Velocity:
     """The UNet as a velocity, given captions (batch, tokens, width) and their mask."""
     return lambda x, t: unet(x, timestep(t), text, encoder_attention_mask=mask).sample
 
-# %% ../../nbs/models/unet.ipynb #65049b44
+# %% ../../nbs/models/unet.ipynb #1bb8606f
 def load_part(kind: Any, name: str | Path, part: str) -> Any:
     """A diffusers model in fp32, from its own folder or Hub name, or from that of a whole model."""
     place = Path(locate(name))
@@ -60,7 +60,7 @@ def load_part(kind: Any, name: str | Path, part: str) -> Any:
     config = read_json(place / "config.json") if (place / "config.json").is_file() else {}
     if config.get("_class_name") != kind.__name__:
         raise UserError(f"{name} holds no {kind.__name__}. Give a folder that diffusers saved.")
-    return pretrained(kind, place)
+    return pretrained(kind, place).float()
 
 
 def check_unet(unet: Any, latent_channels: int, text_width: int) -> None:
@@ -80,7 +80,7 @@ def check_unet(unet: Any, latent_channels: int, text_width: int) -> None:
     if config.addition_embed_type not in (None, "text") or unet.class_embedding is not None:
         raise UserError("This UNet needs more than a caption, as SDXL's does. Use another.")
 
-# %% ../../nbs/models/unet.ipynb #c40824ec
+# %% ../../nbs/models/unet.ipynb #a73b2d89
 def add_lora(unet: Any, rank: int, alpha: int) -> None:
     """Freeze `unet`, and give its attention layers adapters to train."""
     from peft import LoraConfig
@@ -109,4 +109,15 @@ def save_unet(unet: Any, folder: Path) -> None:
     halves = {name: weight.half() for name, weight in weights.items()}
     save_weights(halves, folder / "unet" / "diffusion_pytorch_model.fp16.safetensors")
     if getattr(unet, "peft_config", None):
-        unet.save_lora_adapter(folder / "lora")
+        _save_adapter(unet, folder / "lora")
+
+
+def _save_adapter(unet: Any, folder: Path) -> None:
+    from diffusers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()  # it warns of a cast that it does not make
+    try:
+        unet.save_lora_adapter(folder)
+    finally:
+        logging.set_verbosity(level)
