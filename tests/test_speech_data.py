@@ -66,7 +66,7 @@ def test_tables_as_people_save_them(folder, table):
 
 
 def test_ljspeech_uses_the_spelled_out_text_and_keeps_quotes(folder):
-    table = '\ufeffa|"In 1, he|"In one, he\r\n\r\nb|Two.\r\n'
+    table = '\ufeffa|"In 1, he|"In one, he\r\n\r\n"b"|"Two."\r\n'
     assert read(folder, table) == [
         ("a.wav", '"In one, he', "default"),
         ("b.wav", "Two.", "default"),
@@ -82,6 +82,7 @@ def test_ljspeech_uses_the_spelled_out_text_and_keeps_quotes(folder):
             "metadata.csv, line 4: b.wav has an empty",
         ),
         ("a|x\nc|y\n", r"metadata.csv, line 2: .*c\.wav"),
+        ("a|x|x|remark\n", "line 1: over three cells"),
         ("a|x\nb||\n", "metadata.csv, line 2: b.wav has an empty"),
         ("file,words\nwavs/a.wav,x\n", "columns file_name, text"),
         ("file_name,text\n", "lists no recordings"),

@@ -158,6 +158,6 @@ def test_a_model_says_what_it_learned_for_each_text_and_voice_and_then_stops(boo
 
 def test_word_errors_ignore_how_numbers_are_written():
     assert word_error_rate(["zero zero seven one", "one", "eight"], ["0-0, 71.", "One.", "8"]) == 0
-    assert word_error_rate(["june first at ten thirty a.m."], ["June 1 at 10.30 AM"]) == 0
+    assert word_error_rate(["june ninth at ten thirty a.m."], ["June 9th at 10.30 AM"]) == 0
     assert word_error_rate(["nine two six zero eight seven"], ["926-087."]) == 0
     assert word_error_rate(["1 2 3 4", "5"], ["1 3 9", "5 5"]) == 3 / 5

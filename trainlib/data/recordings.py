@@ -20,7 +20,7 @@ from .audio import AUDIO_SUFFIXES, read_speech
 from .reading import existing, numbered_lines, sample_path
 from .tables import read_table
 
-# %% ../../nbs/data/recordings.ipynb #e0f9b39d
+# %% ../../nbs/data/recordings.ipynb #55b5ed4e
 def metadata_file(path: str | Path) -> Path | None:
     """The table of the recordings at `path`, a folder or that table; None if there is none."""
     path = existing(path)
@@ -30,10 +30,17 @@ def metadata_file(path: str | Path) -> Path | None:
     return min((file for file in path.iterdir() if file.name.lower() in names), default=None)
 
 
+def _unquoted(cell: str) -> str:
+    # LJSpeech's own quotation marks are plain text, but a spreadsheet wraps and doubles them.
+    return cell[1:-1].replace('""', '"').strip() if re.fullmatch(r'"([^"]|"")*"', cell) else cell
+
+
 def _ljspeech_rows(table: Path) -> Iterator[tuple[int, dict[str, str]]]:
     endings = ("", *AUDIO_SUFFIXES, *map(str.upper, AUDIO_SUFFIXES))
     for number, line in numbered_lines(table):
-        name, *texts = (cell.strip() for cell in line.split("|"))
+        name, *texts = (_unquoted(cell.strip()) for cell in line.split("|"))
+        if any(texts[2:]):
+            raise UserError(f"{table}, line {number}: over three cells. Write name|text|text.")
         if name or any(texts):
             forms = (start + name + end for start in ("wavs/", "") for end in endings)
             file = next((f for f in forms if (table.parent / f).is_file()), f"wavs/{name}.wav")
@@ -86,10 +93,10 @@ def sample_recordings(only_digits: bool = False) -> list[Recording]:
     numerals = [replace(item, text=item.file.stem[-1]) for item in digits]
     return (digits if only_digits else every) + numerals
 
-# %% ../../nbs/data/recordings.ipynb #a42be7e4
+# %% ../../nbs/data/recordings.ipynb #1fb0eca0
 def with_progress(items: Sequence[Recording], what: str, show: bool) -> Iterable[Recording]:
     """`items`, with a progress bar if `show`."""
-    return tqdm(items, what, unit=" clips", file=sys.stdout, mininterval=2, disable=not show)
+    return tqdm(items, what, unit=" clips", file=sys.stdout, mininterval=3, disable=not show)
 
 
 def _fault(item: Recording, max_seconds: float) -> str:

@@ -13,14 +13,14 @@ from torch import Tensor
 from ..core.hardware import pick_device
 from ..core.pretrained import pretrained
 
-# %% ../../nbs/models/transcription.ipynb #f3525d44
+# %% ../../nbs/models/transcription.ipynb #a1178632
 def spoken_words(text: str) -> list[str]:
     """English text as words to compare, whichever way its numbers are written."""
     from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
     text = re.sub(r"(?<![a-z])([ap])\.? ?m\b\.?", r" \1m ", text.lower())
     text = re.sub(r"[^\w']+|(?<=\d)(?=\d)", " ", text)  # read as a number, 087 would lose its 0
-    text = EnglishTextNormalizer({})(text)
+    text = EnglishTextNormalizer({})(text.replace("ninth", "nine"))  # the one ordinal that it lacks
     text = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", re.sub(r"\bone\b", "1", text))
     return re.findall(r"\d|[^\W\d]+", text)
 
