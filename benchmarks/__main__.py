@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
+from benchmarks import language, media
 from benchmarks.harness import Job
-from benchmarks.language import CASES
 
+CASES = language.CASES | media.CASES
 TOLERANCE = 0.03  # how far the mean losses of the timed updates may differ
 
 

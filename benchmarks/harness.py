@@ -114,6 +114,10 @@ class Job:
         }
 
 
+def mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.flatten(0, -2).float(), labels.flatten())
+
+
 class _Timed(Exception):
     pass
 

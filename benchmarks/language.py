@@ -7,15 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.harness import Case, Job, ours, stock_loop, stock_trainer
+from benchmarks.harness import Case, Job, mean_loss, ours, stock_loop, stock_trainer
 from trainlib.core.losses import IGNORE
 from trainlib.core.task import Batch
 from trainlib.models.causal import load_causal
 from trainlib.models.qwen import to_transformers
-
-
-def _mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORE)
 
 
 def _padded(tensor: Tensor, length: int, value: int) -> Tensor:
@@ -35,7 +31,7 @@ def _accumulating(job: Job, model: Any, batches: list[Batch]) -> None:
             with job.autocast():
                 logits = model(ids.to(job.device), use_cache=False).logits
             share = int((labels != IGNORE).sum()) / count
-            loss = _mean_loss(logits, labels.to(job.device)) * share
+            loss = mean_loss(logits, labels.to(job.device)) * share
             loss.backward()
             total += loss.item()
         nn.utils.clip_grad_norm_(model.parameters(), job.config.grad_clip)
@@ -75,7 +71,7 @@ class _Half(nn.Module):
 
 def gpt_compiled(job: Job) -> None:
     def loss_of(batch: Batch) -> Tensor:
-        return _mean_loss(job.recipe.model(batch["inputs"]), batch["labels"])
+        return mean_loss(job.recipe.model(batch["inputs"]), batch["labels"])
 
     torch.set_float32_matmul_precision("high")
     compiled = torch.compile(loss_of, disable=job.device.type != "cuda")
@@ -120,7 +116,7 @@ def scripted_plain(job: Job) -> None:
     for batch in job.on_device():
         with job.autocast(torch.float16):
             logits = model(batch["inputs"])
-            loss = _mean_loss(logits, batch["labels"])
+            loss = mean_loss(logits, batch["labels"])
         if logits.isfinite().all() and loss.isfinite():
             scaler.scale(loss).backward()
             scaler.unscale_(optimizer)

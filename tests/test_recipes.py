@@ -72,8 +72,11 @@ def test_the_micro_batch_does_not_matter(name, run, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="starts gloo ranks on loopback")
-def test_two_ranks_equal_one(name, run, tmp_path):
-    flags = [f"--{key}={value}" for key, value in settings(name, tmp_path).items()]
+@pytest.mark.parametrize("fsdp", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_two_ranks_equal_one(name, run, tmp_path, fsdp):
+    if fsdp and name in ("gpt", "scripted"):
+        pytest.skip("refused with these settings; test_ranks.py covers both")
+    flags = [f"--{key}={value}" for key, value in settings(name, tmp_path, fsdp=fsdp).items()]
     command = [*TORCHRUN, "-m", "trainlib", "train", name, "--preset=smoke", *flags]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/cli.ipynb #94ccd997
+# %% ../nbs/cli.ipynb #cb6b03e6
+import io
 import json
 import sys
 from argparse import SUPPRESS, ArgumentParser
@@ -113,10 +114,12 @@ def _run(words: Sequence[str]) -> None:
 
     run_lesson(values.lesson, values.out, dict(values.p))
 
-# %% ../nbs/cli.ipynb #0c4399aa
+# %% ../nbs/cli.ipynb #072ee879
 def main(argv: Sequence[str] | None = None) -> int:
     """The `trainlib` command. Returns its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected one is not UTF-8
+        sys.stdout.reconfigure(encoding="utf-8")
     commands = {f.__name__[1:]: f for f in (_train, _generate, _eval, _export, _run)}
     parser = ArgumentParser("trainlib", description="Train and use the models of the course.")
     listing = parser.add_subparsers(dest="command", required=True)

@@ -18,12 +18,12 @@ from filelock import FileLock
 
 from .errors import UserError
 
-# %% ../../nbs/core/files.ipynb #756bca8b
+# %% ../../nbs/core/files.ipynb #b7c25f8c
 FORMAT_VERSION = 1  # of run folders, checkpoints and caches
 
 
 def _sync(file: Path) -> None:
-    with file.open("rb+") as handle:
+    with file.open("rb+" if os.name == "nt" else "rb") as handle:  # Windows syncs only writers
         os.fsync(handle.fileno())
 
 

@@ -162,14 +162,15 @@ def _out_of_memory(size: int) -> OutOfMemory:
     )
     return OutOfMemory(f"Out of memory with {size} example{'s' * (size > 1)} at a time. {remedy}")
 
-# %% ../../nbs/core/passes.ipynb #61cc149c
-def fit_to_memory(passes: Passes, task: Task) -> None:
+# %% ../../nbs/core/passes.ipynb #f7ca7701
+def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) -> None:
     """Choose the micro-batch size, then set up DDP, compiling and CUDA graphs around it."""
     config, hardware, cuda = passes.config, passes.hardware, passes.hardware.device.type == "cuda"
     buckets = passes.examples.buckets()
     largest = np.flatnonzero(buckets == buckets.max())[: passes.share]
     # The gradients of an earlier micro-batch, Adam's two moments, and a margin.
-    floats = sum(w.numel() for w in passes.weights) * (2 if "8bit" in config.optimizer else 3.5)
+    moments = 0 if optimizer_loaded else 0.5 if "8bit" in config.optimizer else 2
+    floats = sum(weight.numel() for weight in passes.weights) * (1 + moments + 0.5)
 
     def attempt(size: int) -> None:
         passes.objective.zero_grad()
@@ -202,6 +203,8 @@ def fit_to_memory(passes: Passes, task: Task) -> None:
         passes.objective = hardware.share(passes.objective, has_unused)
     if config.cuda_graphs and cuda:
         _start_replaying(passes)
+    if cuda:
+        torch.cuda.reset_peak_memory_stats(hardware.device)  # the trials are not the run's peak
 
 
 def _start_replaying(passes: Passes) -> None:

@@ -121,7 +121,7 @@ def fit(
         task.set_training(False)
         return summary
 
-# %% ../../nbs/core/trainer.ipynb #2e4a5b0b
+# %% ../../nbs/core/trainer.ipynb #262f989a
 def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
     config, hardware, folder = training.config, training.hardware, training.folder
     data = training.train.fingerprint + (training.val.fingerprint if training.val else "")
@@ -142,7 +142,7 @@ def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
         if config.fused_backward:
             check_fusable(training)
         else:
-            fit_to_memory(training.passes, training.task)
+            fit_to_memory(training.passes, training.task, training.updater.applied > 0)
         _say(training, _headline(training))
         hardware.wait()
         if hardware.is_main:

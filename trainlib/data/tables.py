@@ -14,7 +14,7 @@ from typing import Any
 from ..core.errors import UserError, notice
 from .reading import MAX_LINE, numbered_lines
 
-# %% ../../nbs/data/tables.ipynb #7cb7ee13
+# %% ../../nbs/data/tables.ipynb #80bba545
 def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """The objects of a JSON Lines file with their line numbers. Numbers stay as written."""
     for number, line in numbered_lines(path):
@@ -26,7 +26,8 @@ def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         except ValueError as error:
             cause = getattr(error, "msg", "a broken \\u escape")
             raise UserError(
-                f"{path}, line {number}: not valid JSON ({cause}). Write one object on each line."
+                f"{path}, line {number}: not valid JSON ({cause}). Write one object on each line, "
+                "with no list around them and no comments."
             ) from None
         if not isinstance(row, dict):
             raise UserError(f"{path}, line {number}: each line must be one JSON object, in braces.")
