@@ -164,6 +164,7 @@ def test_bad_data_is_named_and_the_folder_stays_usable(
         (["--epochs", 1, "--total_steps", 5], "Give only one"),
         (["--preset", "tiny"], "no preset called 'tiny'"),
         (["--n_heads", 3], "multiple of twice n_heads"),
+        (["--data_path", ""], "data_path is empty"),
         (["--use_lora"], "trainlib train chat --base_model"),
         (["--device", "cuda:9"], "CUDA devices"),
         (["--base_model", "./nowhere"], "does not exist"),
@@ -183,3 +184,17 @@ def test_cuda_without_a_gpu_is_named(tmp_path, capsys):
 def test_help_imports_no_torch():
     code = "import sys, trainlib.cli; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_run_and_a_val_path_inside_the_data_folder_are_not_trained_on(play, tmp_path, capsys):
+    shutil.copy(play, tmp_path)
+    alone = ["--data_path", play, "--val_path", tmp_path / "val.txt"]
+    (tmp_path / "val.txt").write_text("Held out. " * 500)
+    for _ in range(2):  # the second time, the first one's previews are there
+        assert main(command(tmp_path / "a", *alone, "--data_path", tmp_path)) == 0
+    assert main(command(tmp_path / "b", *alone)) == 0
+    assert read_log(tmp_path / "a/train_log.csv") == read_log(tmp_path / "b/train_log.csv")
+
+    (tmp_path / "new.txt").write_text("More text.")
+    assert main(["eval", str(tmp_path / "a")]) == 2
+    assert "data has changed" in capsys.readouterr().err

@@ -195,3 +195,12 @@ def test_precision_follows_the_card(monkeypatch, capsys, capability, wanted, pro
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
     assert _pick_precision(wanted, torch.device("cuda"), problem) == expected
     assert ("note:" in capsys.readouterr().out) == (capability == 7 or problem is not None)
+
+
+def test_targets_that_would_broadcast_and_a_second_weight_are_refused(tmp_path):
+    task, inputs = Supervised(nn.Linear(1, 1), nn.functional.mse_loss), torch.ones(4, 1)
+    config = TrainConfig(save_dir=tmp_path, progress=False)
+    with pytest.raises(UserError, match="Reshape the targets"):
+        fit(task, config, Tensors(inputs=inputs.numpy(), targets=inputs[:, 0]))
+    with pytest.raises(UserError, match="another name"):
+        fit(task, config, Tensors(inputs=inputs, targets=inputs, weight=inputs))

@@ -183,3 +183,32 @@ def test_a_second_process_in_the_same_folder_is_refused(tmp_path):
 
     train(tmp_path, None, [At(2, intrude)])
     assert b"Another process is training" in results[0].stderr
+
+
+@pytest.mark.parametrize("into", ["a", "b"])
+def test_a_refused_resume_changes_nothing_and_can_be_corrected(tmp_path, into):
+    train(tmp_path / "a")
+    before = {file: file.read_bytes() for file in (tmp_path / "a").glob("*.json")}
+    with pytest.raises(UserError, match="counts from step 0"):
+        train(tmp_path / into, resume=tmp_path / "a", total_steps=5)
+    with pytest.raises(UserError, match="data_path"):
+        train(tmp_path / into, resume=tmp_path / "a", total_steps=20, data=examples(seed=5))
+    assert all(file.read_bytes() == content for file, content in before.items())
+    assert train(tmp_path / into, resume=tmp_path / "a", total_steps=13).summary["step"] == 13
+
+
+def test_the_same_command_continues_a_resume_in_place(tmp_path):
+    train(tmp_path)
+    longer = {"resume": Checkpoints(tmp_path).path(8), "total_steps": 14, "save_every": 1}
+    stop_at(13, tmp_path, **longer)
+    assert train(tmp_path, **longer).summary["step"] == 14
+    assert train(tmp_path, **longer).sizes == []
+
+
+@pytest.mark.parametrize("culprit", ["reporter", "loss"])
+def test_a_crash_in_the_users_code_keeps_the_steps_so_far(tmp_path, culprit):
+    task = Tagger()
+    actions = {"reporter": lambda: 1 / 0, "loss": lambda: setattr(task, "loss", lambda _: 1 / 0)}
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, task, [At(3, actions[culprit])], eval_every=100)
+    assert Checkpoints(tmp_path).steps() == [3]

@@ -51,7 +51,7 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
     except json.JSONDecodeError:
         raise UserError(f'{name} cannot be {value!r}. Write a list as ["a", "b"].') from None
 
-# %% ../../nbs/core/config.ipynb #b6727be7
+# %% ../../nbs/core/config.ipynb #36a3969d
 LENGTH = ("total_steps", "epochs")
 WARMUP = ("warmup_steps", "warmup_share", "warmup_epochs")
 FLOOR = ("min_lr", "min_lr_share")
@@ -66,6 +66,8 @@ class _Settings:
         for item in fields(self):
             if item.metadata:
                 value = coerce(item.name, getattr(self, item.name), item.type)
+                if value == "" and (item.metadata["path"] or item.name == "save_dir"):
+                    raise UserError(f"{item.name} is empty. Give a path, or leave it out.")
                 object.__setattr__(self, item.name, value)
         for group in (LENGTH, WARMUP, FLOOR):
             chosen = [name for name in group if getattr(self, name) is not None]
@@ -88,13 +90,15 @@ class _Settings:
         given = None if self.given is None else self.given | set(changes)
         return replace(self, given=given, **changes)
 
-# %% ../../nbs/core/config.ipynb #30f79f90
+# %% ../../nbs/core/config.ipynb #92d93a60
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(_Settings):
     """Everything that the training loop needs to know."""
 
     save_dir: str = option("runs/default", "the run folder", free=True)
-    resume: str | None = option(None, "a run or checkpoint to continue into save_dir", free=True)
+    resume: str | None = option(
+        None, "a run or checkpoint to continue into save_dir", free=True, path=True
+    )
     seed: NonNegativeInt = option(0, "decides the starting weights, the order and the dropout")
 
     total_steps: PositiveInt | None = option(None, "length in updates")

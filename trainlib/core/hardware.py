@@ -110,7 +110,7 @@ def _accelerator(device: torch.device) -> Any:
         cpu=cpu, mixed_precision="no", device_placement=False, kwargs_handlers=handlers
     )
 
-# %% ../../nbs/core/hardware.ipynb #1b8faafe
+# %% ../../nbs/core/hardware.ipynb #8de118d5
 @dataclass(frozen=True)
 class Hardware:
     """Where a run happens, in which precision, and beside how many other processes."""
@@ -142,7 +142,7 @@ class Hardware:
         elif found.device.type == "cpu":
             _keep_freed_memory()
         precision = _pick_precision(config.precision, found.device, fp16_problem)
-        compile = config.compile and _can_compile(found.device)
+        compile = config.compile and not config.fused_backward and _can_compile(found.device)
         return cls(found.accelerator, found.device, found.rank, found.ranks, precision, compile)
 
     @property

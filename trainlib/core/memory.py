@@ -11,7 +11,7 @@ import torch
 
 from .errors import UserError
 
-# %% ../../nbs/core/memory.ipynb #7fb5b4ab
+# %% ../../nbs/core/memory.ipynb #7f06b284
 class OutOfMemory(UserError):
     """No smaller micro-batch can be tried."""
 
@@ -23,7 +23,10 @@ def fits(attempt: Callable[[], object]) -> bool:
         return True
     except RuntimeError as error:
         # TorchScript, mps and the CPU allocator raise plain RuntimeErrors.
-        worded = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+        worded = any(
+            words in str(error)
+            for words in ("out of memory", "can't allocate memory", "not enough memory")
+        )
         if not (worded or isinstance(error, torch.OutOfMemoryError)):
             raise
     gc.collect()

@@ -15,7 +15,7 @@ from .files import atomic_folder, write_json
 from .state import Training
 from .task import Task
 
-# %% ../../nbs/core/milestones.ipynb #a97b1d93
+# %% ../../nbs/core/milestones.ipynb #45401336
 @contextmanager
 def _averaged(training: Training) -> Iterator[None]:
     ema = training.updater.ema
@@ -80,7 +80,7 @@ def milestone(training: Training) -> None:
     config = training.config
     if training.is_save_step(training.step):
         training.save()
-    try:
+    with training.saving_on_error():
         if _is_due(training, config.eval_every):
             _score(training)
 
@@ -88,10 +88,6 @@ def milestone(training: Training) -> None:
         usual = math.ceil(len(training.sampler) / per_epoch) if per_epoch else None
         if config.preview_every != 0 and _is_due(training, config.preview_every or usual):
             _preview(training)
-    except Exception:
-        if not training.sharded:  # saving shards would wait for ranks that have not failed
-            training.save()
-        raise
     if training.saved_step == training.step:
         prune(training)
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Updater']
 
-# %% ../../nbs/core/optimizers.ipynb #23d4fcde
+# %% ../../nbs/core/optimizers.ipynb #a1610427
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from .averaging import EMA, SNOO
 from .clipping import PercentileClip
 from .config import TrainConfig
-from .errors import notice
+from .errors import UserError, notice
 from .muon import Muon
 from .weights import laid_out_like
 
@@ -56,7 +56,7 @@ def _optimizers(
         optimizers.append(Muon(groups, config.lr, config.weight_decay))
     return optimizers
 
-# %% ../../nbs/core/optimizers.ipynb #67b78038
+# %% ../../nbs/core/optimizers.ipynb #a7906f8b
 class Updater:
     """The optimizers of a model's trainable weights, with everything else that follows them."""
 
@@ -128,6 +128,11 @@ class Updater:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.applied = state["applied"]
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            if ("fused" in saved["param_groups"][0]) != ("fused" in optimizer.defaults):
+                raise UserError(
+                    "8-bit optimizer state cannot move to or from mps. Continue on the first "
+                    "device, or start a new run with this one as base_model."
+                )
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             for number, own in saved["state"].items():
                 for key in own.keys() & {"exp_avg", "exp_avg_sq"}:

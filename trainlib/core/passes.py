@@ -22,14 +22,14 @@ from .memory import OutOfMemory, fits, largest_that_fits
 from .samplers import Rows, cut, derive_seed
 from .task import Batch, Examples, Sums, Task
 
-# %% ../../nbs/core/passes.ipynb #d408e347
+# %% ../../nbs/core/passes.ipynb #43210894
 def load_batch(examples: Examples, rows: Rows, device: torch.device) -> Batch:
     """The tensors of `rows` on `device`, with a `weight` of 0 for fillers and 1 for the rest."""
+    batch = examples.batch(rows)
+    if "weight" in batch:
+        raise UserError("The loop puts its own `weight` in each batch. Give yours another name.")
     weight = (torch.arange(len(rows)) < len(rows) - rows.fillers).float()
-    return {
-        name: _send(tensor, device)
-        for name, tensor in (examples.batch(rows) | {"weight": weight}).items()
-    }
+    return {name: _send(tensor, device) for name, tensor in (batch | {"weight": weight}).items()}
 
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:

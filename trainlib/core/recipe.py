@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Recipe', 'chosen_step', 'evaluate_recipe', 'export_run', 'exported', 'recipe_name']
 
-# %% ../../nbs/core/recipe.ipynb #26c479b0
+# %% ../../nbs/core/recipe.ipynb #f29eb04e
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,8 +19,8 @@ from .hardware import Hardware, alone
 from .passes import Objective
 from .presets import RecipeConfig
 from .reporting import Reporter
-from .runs import claim, read_record
-from .task import Examples, Task
+from .runs import claim, copy_folder, read_record, resume_source
+from .task import Examples, Task, data_fingerprint
 from .trainer import fit
 from .weights import load_weights
 
@@ -88,7 +88,7 @@ class Recipe(Task, Generic[_C]):
         recipe.set_training(False)
         return recipe
 
-# %% ../../nbs/core/recipe.ipynb #e4649ba0
+# %% ../../nbs/core/recipe.ipynb #4a9ba5cd
 _R = TypeVar("_R", bound=Recipe[Any])
 
 
@@ -106,13 +106,16 @@ def _train(
         run = Path(config.save_dir)
         if hardware.is_main and config.progress:
             print(f"{config.recipe}, preset {config.preset}", flush=True)
-        if hardware.is_main and not (run / "config.json").exists():
+        source, is_new = resume_source(config), not (run / "config.json").exists()
+        if hardware.is_main and is_new and source:
+            copy_folder(source[0] / "assets", run / "assets")
+        elif hardware.is_main and is_new:
             with alone(), hardware.keeping_randomness(), atomic_folder(run / "assets") as draft:
                 hardware.seed(config.seed)
                 kind.prepare(config, draft)
         hardware.wait()
         recipe = _build(kind, config, hardware)
-        if not Checkpoints(run).steps():
+        if not (source or Checkpoints(run).steps()):
             recipe.initialize()
         train, val = recipe.data()
         return fit(recipe, config, train, val, reporters)
@@ -129,7 +132,15 @@ def chosen_step(run: Path, checkpoint: str | int | None = None) -> int:
 def evaluate_recipe(recipe: Recipe[Any], data_path: str | Path | None = None) -> dict[str, float]:
     """The measures of a loaded recipe, on the examples at `data_path` or on its held-out ones."""
     config = recipe.config.replace(compile=False)
-    examples = recipe.read(Path(data_path).expanduser()) if data_path else recipe.data()[1]
+    if data_path:
+        examples = recipe.read(Path(data_path).expanduser())
+    else:
+        train, examples = recipe.data()
+        if data_fingerprint(train, examples) != read_record(config.save_dir)["data"]:
+            raise UserError(
+                "The run's data has changed, so its hold-out might now contain what it trained on. "
+                "Restore the data, or give a data_path to evaluate on."
+            )
     hardware = Hardware.choose(config, recipe.fp16_problem)
     size = config.micro_batch_size or config.batch_size
     return evaluate(Objective(recipe), examples, hardware, size)

@@ -3,9 +3,11 @@
 # %% auto #0
 __all__ = ['Counters', 'Training']
 
-# %% ../../nbs/core/state.ipynb #c03d4d04
+# %% ../../nbs/core/state.ipynb #32439fde
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -50,7 +52,7 @@ class Counters:
         applied = self.step - self.skipped
         return self.loss_sum / applied if applied else math.nan
 
-# %% ../../nbs/core/state.ipynb #8caa2f84
+# %% ../../nbs/core/state.ipynb #a3f37547
 class Training:
     """A run in progress."""
 
@@ -131,24 +133,34 @@ class Training:
                 self.checkpoints.save(self.step, *parts)
             self.saved_step = self.step
 
+    @contextmanager
+    def saving_on_error(self) -> Iterator[None]:
+        """For code that leaves the weights alone: if it fails, the steps so far are kept."""
+        try:
+            yield
+        except BaseException:
+            if not self.sharded:  # saving shards would wait for ranks that have not failed
+                self.save()
+            raise
+
     def load_weights(self, step: int, averaged: bool) -> None:
         weights = self.checkpoints.weights(step, averaged)
         load_weights(self.task.saved_weights(), weights, self.checkpoints.path(step))
 
-    def restore(self, step: int) -> None:
+    def restore(self, step: int, source: Checkpoints) -> None:
         """Go back to exactly where checkpoint `step` was written."""
         if step > self.schedule.total:
             raise UserError(
-                f"The run is at step {step}, past its new length. Ask for a longer one."
+                f"The run is at step {step}, past its new length. A length counts from step 0."
             )
-        self.load_weights(step, averaged=False)
-        state = self.checkpoints.state(step)
+        load_weights(self.task.saved_weights(), source.weights(step), source.path(step))
+        state = source.state(step)
         self.counters, self.saved_step = Counters(**state["counters"]), step
         self.updater.load_state_dict(state["updater"])
         self.task.load_state_dict(state["task"])
         if state["scaler"]:
             self.passes.scaler.load_state_dict(state["scaler"])
         if self.updater.ema:
-            stored = self.checkpoints.weights(step, averaged=True)
+            stored = source.weights(step, averaged=True)
             for name, average in self.updater.ema.average.items():
                 average.copy_(laid_out_like(average, stored[name]))

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['update', 'fit']
 
-# %% ../../nbs/core/trainer.ipynb #3037323f
+# %% ../../nbs/core/trainer.ipynb #f55489f2
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,27 +11,34 @@ from typing import Any
 
 import torch
 
+from .checkpoints import Checkpoints
 from .config import TrainConfig
-from .errors import Stopped, UserError, explaining_disk_errors, releasing_memory
+from trainlib.core.errors import (
+    Stopped,
+    UserError,
+    explaining_disk_errors,
+    notice,
+    releasing_memory,
+)
 from .files import read_json
 from .fused import check_fusable, fused_step
 from .hardware import Hardware
-from .memory import OutOfMemory
 from .milestones import finish, milestone, prune
 from .passes import fit_to_memory, read, recomputing
 from .progress import LivePlot, Progress, in_notebook
 from .reporting import CsvLogs, Pace, Reporter, RunInfo
-from .runs import check_data, claim, write_record
+from .runs import check_data, claim, resume_source, take_over, write_record
 from .samplers import Rows
 from .signals import stop_requests
 from .state import Training
-from .task import Examples, Sums, Task
+from .task import Examples, Sums, Task, data_fingerprint
 from .trackers import Tracker
 
-# %% ../../nbs/core/trainer.ipynb #82f0de0e
+# %% ../../nbs/core/trainer.ipynb #8fb58f68
 def _step(training: Training, rows: Rows, count: int, stop: bool) -> tuple[Sums, bool]:
     passes, updater, hardware = training.passes, training.updater, training.hardware
-    sums = passes.accumulate(rows, count)
+    with training.saving_on_error():
+        sums = passes.accumulate(rows, count)
     passes.scaler.unscale_(updater)  # type: ignore[arg-type]
     norm = torch.nn.utils.get_total_norm([w.grad for w in passes.weights if w.grad is not None])
     if training.sharded:
@@ -71,37 +78,33 @@ def update(training: Training, stop: bool = False) -> tuple[dict[str, float], bo
     row |= {"grad_norm": float(sums["grad_norm"]), "skipped": counters.skipped}
     return row | task.describe(sums), bool(sums.get("stop", stop))
 
-# %% ../../nbs/core/trainer.ipynb #7fc7bc5a
+# %% ../../nbs/core/trainer.ipynb #311e98eb
 def _loop(training: Training) -> None:
-    counters, config, speed = training.counters, training.config, 0.0
+    counters, single, speed = training.counters, training.hardware.ranks == 1, 0.0
     with stop_requests() as asked:
         milestone(training)
         while training.step < training.schedule.total:
             began, targets_before = time.perf_counter(), counters.targets
-            try:
-                row, stop = update(training, asked())
-            except OutOfMemory:
-                # The one may have stepped some tensors already, and the other needs all ranks.
-                if not (config.fused_backward or training.sharded):
-                    training.save()
-                raise
+            row, stop = update(training, asked())
             seconds = time.perf_counter() - began
             counters.update_seconds += seconds
             speed += ((counters.targets - targets_before) / seconds - speed) * (0.1 if speed else 1)
-            for reporter in training.reporters:
-                reporter.update(dict(row), Pace(speed, training.peak_memory()))
+            with training.saving_on_error():
+                for reporter in training.reporters:
+                    reporter.update(dict(row), Pace(speed, training.peak_memory()))
 
-            if counters.skipped_in_a_row >= config.max_skipped:
+            if counters.skipped_in_a_row >= training.config.max_skipped:
                 raise UserError(
                     f"The last {counters.skipped_in_a_row} updates had a non-finite loss or "
                     "gradient. Lower lr, leave fp16, or look for NaN in the data."
                 )
-            if stop or (training.hardware.ranks == 1 and asked()):
+            if not (stop or (single and asked())):
+                milestone(training)
+            if stop or (single and asked()):  # a single process need not wait for the next read
                 training.save()
                 prune(training)
                 training.hardware.wait()
                 raise Stopped(f"Saved at step {training.step}. Run the same again to continue.")
-            milestone(training)
 
 
 def fit(
@@ -121,19 +124,16 @@ def fit(
         task.set_training(False)
         return summary
 
-# %% ../../nbs/core/trainer.ipynb #262f989a
+# %% ../../nbs/core/trainer.ipynb #4ef2568b
 def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
     config, hardware, folder = training.config, training.hardware, training.folder
-    data = training.train.fingerprint + (training.val.fingerprint if training.val else "")
-    check_data(folder, data)
-    if (folder / "summary.json").exists():
-        summary = read_json(folder / "summary.json")
-        if summary["step"] in training.checkpoints.steps():
-            training.load_weights(summary["step"], averaged=True)
-        _say(training, f"{folder.name} has already finished. For a new run, change save_dir.")
-        return summary
-    if step := training.checkpoints.last():
-        training.restore(step)
+    data, source = data_fingerprint(training.train, training.val), resume_source(config)
+    run, step = source or (folder, training.checkpoints.last())
+    check_data(run, data)
+    if (folder / "summary.json").exists() and (not source or step == training.schedule.total):
+        return _finished(training)
+    if step:
+        training.restore(step, Checkpoints(run))
     watchers = [*_standard_reporters(config), *reporters] if hardware.is_main else []
     blocks = recomputing(training.task.blocks())
     with hardware.keeping_randomness(), ExitStack() as stack:
@@ -146,10 +146,22 @@ def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
         _say(training, _headline(training))
         hardware.wait()
         if hardware.is_main:
+            if source:
+                take_over(run, step, folder)
             write_record(config, data)
         with _reporting(training, watchers):
             _loop(training)
             return finish(training)
+
+
+def _finished(training: Training) -> dict[str, Any]:
+    summary = read_json(training.folder / "summary.json")
+    _say(training, f"{training.folder.name} has already finished. For a new run, change save_dir.")
+    if summary["step"] in training.checkpoints.steps():
+        training.load_weights(summary["step"], averaged=True)
+    else:
+        notice("Its checkpoint is gone, so the model in memory is untrained. Load its export/.")
+    return summary
 
 
 def _standard_reporters(config: TrainConfig) -> list[Reporter]:

@@ -77,7 +77,7 @@ def read_corpus(path: str | Path) -> Corpus:
         raise UserError(f"{path} is empty. Give a file with some text in it.")
     return Corpus(tuple(spans))
 
-# %% ../../nbs/data/corpus.ipynb #20ee87e3
+# %% ../../nbs/data/corpus.ipynb #71b1c327
 def held_out_stretch(length: int, share: float, split_seed: int) -> tuple[int, int]:
     """The start and the stop of the stretch to hold out of `length` items."""
     size = round(length * share)
@@ -88,9 +88,11 @@ def held_out_stretch(length: int, share: float, split_seed: int) -> tuple[int, i
 def split_corpus(corpus: Corpus, share: float, split_seed: int) -> tuple[Corpus, Corpus]:
     """The text to train on, and the text to hold out."""
     spans = corpus.spans
+    held: list[Span] = []
     if len(spans) * share >= 1:
         train, held = ([spans[i] for i in part] for part in hold_out(len(spans), share, split_seed))
-    else:
+    # Whole files will not do if they are few, or of very unequal sizes.
+    if not share / 4 < sum(s.stop for s in held) / sum(s.stop for s in spans) < share * 4:
         train, held = [], []
         for span in spans:
             start, stop = held_out_stretch(span.stop, share, split_seed)

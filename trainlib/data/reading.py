@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['MAX_LINE', 'sample_path', 'existing', 'files_in', 'open_text', 'numbered_lines', 'hold_out', 'report_skipped']
 
-# %% ../../nbs/data/reading.ipynb #370de2e4
+# %% ../../nbs/data/reading.ipynb #68e85bce
+import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ import trainlib
 from ..core.errors import UserError, notice
 from ..core.samplers import Indices
 
-# %% ../../nbs/data/reading.ipynb #469f081e
+# %% ../../nbs/data/reading.ipynb #ae50cf51
 MAX_LINE = 1_000_000  # characters in a file that holds one example to a line
 
 
@@ -35,19 +36,19 @@ def existing(path: str | Path) -> Path:
 
 
 def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """The files below `folder` with these lower-case suffixes, in any case, but no hidden ones."""
-    found = (file for file in folder.rglob("*") if file.suffix.lower() in suffixes)
-    return sorted(
-        (
-            file
-            for file in found
-            if file.is_file()
-            and not any(
-                part.startswith((".", "__MACOSX")) for part in file.relative_to(folder).parts
-            )
-        ),
-        key=lambda file: file.parts,
-    )
+    """The files below `folder` with these lower-case suffixes, in any case.
+
+    Hidden files are left out, and so are run folders, whose previews are no training data.
+    """
+    found: list[Path] = []
+    for place, folders, names in os.walk(folder):
+        ours = ("samples", "assets", "export", "checkpoints", "skipped.txt") * (
+            ".trainlib" in names
+        )
+        folders[:] = [n for n in folders if not n.startswith((".", "__MACOSX")) and n not in ours]
+        files = (Path(place, n) for n in names if not n.startswith(".") and n not in ours)
+        found += [file for file in files if file.suffix.lower() in suffixes and file.is_file()]
+    return sorted(found, key=lambda file: file.parts)
 
 # %% ../../nbs/data/reading.ipynb #ccc22aae
 @contextmanager

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Windows', 'text_measures', 'is_token_file', 'read_windows', 'training_corpus', 'split_windows']
 
-# %% ../../nbs/data/text.ipynb #f597b5ef
+# %% ../../nbs/data/text.ipynb #527fc0c2
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..core.errors import UserError
+from ..core.errors import UserError, notice
 from ..core.files import cached, fingerprint, read_json, write_json
 from ..core.losses import IGNORE
 from ..core.presets import RecipeConfig
@@ -81,7 +81,7 @@ def text_measures(sums: Sums, examples: Examples) -> dict[str, float]:
     bits = loss / math.log(2) / examples.bytes_per_token
     return {"val_perplexity": float(loss.exp()), "val_bits_per_byte": float(bits)}
 
-# %% ../../nbs/data/text.ipynb #f86a6b8f
+# %% ../../nbs/data/text.ipynb #450515ae
 def _tokenized(corpus: Corpus, tokenizer: Any, length: int, cache: Path, sliding: bool) -> Windows:
     dtype = "<u2" if len(tokenizer) <= 1 << 16 else "<u4"
     start = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -120,8 +120,8 @@ def _token_file(path: Path, tokenizer: Any) -> NDArray[Any]:
     for number, part in enumerate(_parts(tokens)):
         if part.max() >= len(tokenizer):
             raise UserError(
-                f"{path} has token id {part.max()} at position {(number << 20) + part.argmax()}, but "
-                f"the vocabulary has {len(tokenizer)} tokens. Give the tokenizer_path that made it."
+                f"{path} has token id {part.max()} at position {(number << 20) + part.argmax()}, "
+                f"but the vocabulary has {len(tokenizer)}. Give the tokenizer_path that made it."
             )
     return tokens
 
@@ -149,13 +149,17 @@ def _long_enough(windows: Windows, path: Path) -> Windows:
         )
     return windows
 
-# %% ../../nbs/data/text.ipynb #d2424288
+# %% ../../nbs/data/text.ipynb #3dfe0541
 def training_corpus(path: str | Path, config: RecipeConfig) -> Corpus:
     """The text at `path`, less what `config` holds out."""
     corpus = read_corpus(path)
-    return (
-        corpus if config.val_path else split_corpus(corpus, config.val_share, config.split_seed)[0]
-    )
+    if not config.val_path:
+        return split_corpus(corpus, config.val_share, config.split_seed)[0]
+    held = existing(config.val_path).resolve()  # it may lie inside the training folder
+    spans = tuple(span for span in corpus.spans if not span.file.resolve().is_relative_to(held))
+    if not spans:
+        notice("val_path holds all of the training text, so val_loss is not a held-out measure.")
+    return Corpus(spans or corpus.spans)
 
 
 def split_windows(
@@ -164,12 +168,14 @@ def split_windows(
     """The training and held-out windows of `path`, or of `path` and `config.val_path`."""
     path, cache = existing(path), config.cache
     if not is_token_file(path):
-        corpus = read_corpus(path)
+        corpus = training_corpus(path, config) if config.val_path else read_corpus(path)
         check_round_trip(tokenizer, list(islice(corpus.pieces(), 32)))
     if config.val_path:
-        train = read_windows(path, tokenizer, length, cache, sliding=True)
-        return train, read_windows(config.val_path, tokenizer, length, cache)
-    if is_token_file(path):
+        held = read_windows(config.val_path, tokenizer, length, cache)
+        if is_token_file(path):
+            return read_windows(path, tokenizer, length, cache, sliding=True), held
+        train = _tokenized(corpus, tokenizer, length, cache, sliding=True)
+    elif is_token_file(path):
         train = read_windows(path, tokenizer, length, cache, sliding=True)
         train.gap = held_out_stretch(train.size, config.val_share, config.split_seed)
         held = Windows(train.tokens[slice(*train.gap)], length, tokenizer)
