@@ -18,9 +18,7 @@ Result = tuple[bool, str]
 
 def run(*command: object, cwd: Path = ROOT) -> Result:
     # Two checks run at once, and threads that compete for a core are slower than one.
-    env = os.environ | {"OMP_NUM_THREADS": "1", "MPLBACKEND": "Agg", "PYTHONUTF8": "1"}
-    if "papermill" in command:
-        del env["MPLBACKEND"]
+    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUTF8": "1"}
     words = [str(word) for word in command]
     done = subprocess.run(words, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     return done.returncode == 0, done.stdout.decode(errors="replace")
@@ -56,21 +54,13 @@ def main() -> int:
     parser.add_argument("--slow", action="store_true", help="also installs and real downloads")
     marks = ["-m", ""] if parser.parse_args().slow else []
     lessons = sorted(ROOT.glob("nbs/[0-9]*.ipynb"))
-    chapters = [
-        "--n-workers",
-        "0",
-        "--skip-file-re",
-        r"^(\d|\.)",
-        "--skip-folder-re",
-        r"^(runs|\.)",
-    ]
     checks: dict[str, Callable[[], Result]] = {
         "pytest": partial(run, "pytest", "-q", "--durations=5", *marks),
         "ruff": partial(run, "ruff", "check"),
         "ruff format": partial(run, "ruff", "format", "--check"),
         "export drift": export_drift,
         "mypy": partial(run, "mypy"),
-        "chapters": partial(run, "nbdev-test", *chapters),
+        "chapters": partial(run, sys.executable, ROOT / "scripts" / "chapters.py"),
         **{notebook.stem: partial(lesson, notebook) for notebook in lessons},
     }
 

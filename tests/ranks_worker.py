@@ -11,7 +11,7 @@ import torch
 from toy import Tagger, examples, flat, train
 
 from trainlib import api
-from trainlib.core.errors import Stopped
+from trainlib.core.errors import Stopped, UserError
 from trainlib.core.losses import Loss
 
 SHARDED = {
@@ -58,5 +58,9 @@ if __name__ == "__main__":
     with suppress(Stopped):
         train(root / "fsdp stopped", OnRankOne("signal"), fsdp=True, **SHARDED)
     api.train("gpt", "smoke", data_path=play, save_dir=root / "experts", **EXPERTS)
+    try:
+        api.train("gpt", "smoke", data_path=root / "gone.txt", save_dir=root / "bad", device="cpu")
+    except UserError as error:
+        (root / f"error{rank}.txt").write_text(str(error))
     sharded = EXPERTS | {"revive_every": 0, "fsdp": True}
     api.train("gpt", "smoke", data_path=play, save_dir=root / "fsdp experts", **sharded)

@@ -86,3 +86,7 @@ def test_experts_and_their_revival_agree(two, play, tmp_path, name, revive_every
 def test_what_cannot_be_sharded_is_refused_by_name(play, tmp_path, recipe, settings, named):
     with pytest.raises(UserError, match=named):
         api.train(recipe, "smoke", data_path=play, save_dir=tmp_path, fsdp=True, **settings)
+
+
+def test_an_error_while_one_rank_prepares_stops_both_with_its_message(two):
+    assert all("gone.txt does not exist" in (two / f"error{n}.txt").read_text() for n in (0, 1))

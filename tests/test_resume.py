@@ -212,3 +212,9 @@ def test_a_crash_in_the_users_code_keeps_the_steps_so_far(tmp_path, culprit):
     with pytest.raises(ZeroDivisionError):
         train(tmp_path, task, [At(3, actions[culprit])], eval_every=100)
     assert Checkpoints(tmp_path).steps() == [3]
+
+
+def test_a_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="check the path and its permissions"):
+        train(tmp_path / "file" / "run")

@@ -110,7 +110,7 @@ def _accelerator(device: torch.device) -> Any:
         cpu=cpu, mixed_precision="no", device_placement=False, kwargs_handlers=handlers
     )
 
-# %% ../../nbs/core/hardware.ipynb #8de118d5
+# %% ../../nbs/core/hardware.ipynb #0c8a5d56
 @dataclass(frozen=True)
 class Hardware:
     """Where a run happens, in which precision, and beside how many other processes."""
@@ -175,6 +175,20 @@ class Hardware:
     def wait(self) -> None:
         if self.ranks > 1:
             self.accelerator.wait_for_everyone()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A block that all ranks leave at once. A `UserError` on one is raised on all."""
+        from accelerate.utils import gather_object
+
+        try:
+            yield
+        except UserError as error:
+            if self.ranks > 1:
+                gather_object([str(error)])
+            raise
+        if self.ranks > 1 and (messages := gather_object([])):
+            raise UserError(messages[0])
 
     def share(self, module: nn.Module, has_unused: bool) -> nn.Module:
         """`module`, wrapped so that its gradients are averaged over the ranks."""

@@ -88,7 +88,7 @@ class Recipe(Task, Generic[_C]):
         recipe.set_training(False)
         return recipe
 
-# %% ../../nbs/core/recipe.ipynb #4a9ba5cd
+# %% ../../nbs/core/recipe.ipynb #1862db06
 _R = TypeVar("_R", bound=Recipe[Any])
 
 
@@ -107,17 +107,18 @@ def _train(
         if hardware.is_main and config.progress:
             print(f"{config.recipe}, preset {config.preset}", flush=True)
         source, is_new = resume_source(config), not (run / "config.json").exists()
-        if hardware.is_main and is_new and source:
-            copy_folder(source[0] / "assets", run / "assets")
-        elif hardware.is_main and is_new:
-            with alone(), hardware.keeping_randomness(), atomic_folder(run / "assets") as draft:
-                hardware.seed(config.seed)
-                kind.prepare(config, draft)
-        hardware.wait()
-        recipe = _build(kind, config, hardware)
-        if not (source or Checkpoints(run).steps()):
-            recipe.initialize()
-        train, val = recipe.data()
+        with hardware.together(), explaining_disk_errors():
+            if hardware.is_main and is_new and source:
+                copy_folder(source[0] / "assets", run / "assets")
+            elif hardware.is_main and is_new:
+                with alone(), hardware.keeping_randomness(), atomic_folder(run / "assets") as draft:
+                    hardware.seed(config.seed)
+                    kind.prepare(config, draft)
+        with hardware.together():
+            recipe = _build(kind, config, hardware)
+            if not (source or Checkpoints(run).steps()):
+                recipe.initialize()
+            train, val = recipe.data()
         return fit(recipe, config, train, val, reporters)
 
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['read_record', 'write_record', 'check_data', 'resume_source', 'copy_folder', 'take_over', 'claim']
 
-# %% ../../nbs/core/runs.ipynb #9cb98ad2
+# %% ../../nbs/core/runs.ipynb #33571bdb
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from .checkpoints import Checkpoints
 from .config import FLOOR, LENGTH, WARMUP, TrainConfig
-from .errors import UserError
+from .errors import UserError, explaining_disk_errors
 from .files import FORMAT_VERSION, atomic_folder, check_format, read_json, write_json
 from .hardware import Hardware
 
@@ -94,7 +94,7 @@ def _reconcile(config: _C, run: Path, resuming: bool) -> _C:
     remembered = set(record["given"]) | (given if resuming else set())
     return replace(config, given=frozenset(remembered | (given & open_to_change)), **values)
 
-# %% ../../nbs/core/runs.ipynb #cd0e3dce
+# %% ../../nbs/core/runs.ipynb #86d9aced
 def resume_source(config: TrainConfig) -> tuple[Path, int] | None:
     """The run and the step that `config.resume` asks for, unless `save_dir` has taken it over."""
     if not config.resume:
@@ -152,14 +152,14 @@ def claim(config: _C, hardware: Hardware) -> Iterator[_C]:
     config = replace(config, save_dir=str(Path(config.save_dir).expanduser()))
     folder = Path(config.save_dir)
     with ExitStack() as stack:
-        if hardware.is_main:
+        with hardware.together(), explaining_disk_errors():
             try:
-                stack.enter_context(_lock(folder))
+                if hardware.is_main:
+                    stack.enter_context(_lock(folder))
             except Timeout:
                 raise UserError(
                     f"Another process is training in {folder}. Stop it, or use a new save_dir."
                 ) from None
-        hardware.wait()
         if source := resume_source(config):
             config = _reconcile(config, source[0], resuming=True)
         elif (folder / "config.json").exists():

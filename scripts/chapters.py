@@ -1,0 +1,37 @@
+"""Run every chapter, each in a fresh namespace. One process pays for importing torch only once."""
+
+import os
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import matplotlib
+import nbformat
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+from traitlets.config import Config
+
+NOTEBOOKS = Path(__file__).resolve().parents[1] / "nbs"
+
+
+def passes(path: Path, shell: InteractiveShell) -> bool:
+    shell.reset()
+    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+    with capture_output() as output:
+        passed = all(shell.run_cell(cell.source, store_history=True).success for cell in cells)
+    if not passed:
+        print(f"{path.relative_to(NOTEBOOKS)} failed:\n{output.stdout}{output.stderr}")
+    return passed
+
+
+if __name__ == "__main__":
+    matplotlib.use("Agg")
+    chapters = sorted([*NOTEBOOKS.glob("[!0-9]*.ipynb"), *NOTEBOOKS.glob("[a-z]*/*.ipynb")])
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        os.environ |= {"TRAINLIB_CACHE": scratch, "HF_HUB_OFFLINE": "1"}
+        shell = InteractiveShell.instance(
+            colors="nocolor", config=Config(HistoryManager={"enabled": False})
+        )
+        results = [passes(path, shell) for path in chapters]
+    print(f"chapters: {sum(results)} passed, {results.count(False)} failed")
+    sys.exit(not all(results))
