@@ -3,11 +3,12 @@
 # %% auto #0
 __all__ = ['run_lesson']
 
-# %% ../nbs/jobs.ipynb #0f974b34
+# %% ../nbs/jobs.ipynb #c13904ee
 import logging
 import signal
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import nbformat
@@ -17,7 +18,7 @@ from jupyter_client.manager import KernelManager
 from .core.errors import Stopped, UserError, unknown
 from .core.lessons import assigned_names
 
-# %% ../nbs/jobs.ipynb #0080126b
+# %% ../nbs/jobs.ipynb #7e8909e9
 def _check(lesson: Path, parameters: dict[str, Any]) -> None:
     if not lesson.is_file():
         raise UserError(f"There is no notebook at {lesson}.")
@@ -37,7 +38,9 @@ def run_lesson(lesson: Path, out: Path, parameters: dict[str, Any]) -> None:
         raise UserError(f"{out} is the lesson itself. Give the executed copy another name.")
     out.parent.mkdir(parents=True, exist_ok=True)
     logging.getLogger("papermill").setLevel(logging.ERROR)
-    manager = KernelManager(kernel_name="python3")
+    sockets = TemporaryDirectory()  # private, where a port would be open to a server's other users
+    local = {} if sys.platform == "win32" else {"transport": "ipc", "ip": f"{sockets.name}/kernel"}
+    manager = KernelManager(kernel_name="python3", **local)
     manager.kernel_spec.argv[0] = sys.executable
 
     def pass_on(number: int, frame: object) -> None:
@@ -68,3 +71,4 @@ def run_lesson(lesson: Path, out: Path, parameters: dict[str, Any]) -> None:
     finally:
         if manager.has_kernel:
             manager.shutdown_kernel()
+        sockets.cleanup()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..core.losses import IGNORE, token_loss
 
-# %% ../../nbs/models/head.ipynb #574903d9
+# %% ../../nbs/models/head.ipynb #096ff14d
 class _Slice(nn.Module):
     def forward(
         self, features: Tensor, table: Tensor, labels: Tensor, weights: Tensor
@@ -33,8 +33,8 @@ class _SlicedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, features: Tensor, table: Tensor, labels: Tensor, weights: Tensor, one: _Slice
     ) -> Tensor:
-        # A slice should stay in a CPU's cache, but be large enough to keep a GPU busy.
-        rows = max(256, (1 << (28 if features.is_cuda else 19)) // len(table))
+        # A slice should be small beside the memory, but large enough to keep the device busy.
+        rows = max(256, (1 << (28 if features.is_cuda else 21)) // len(table))
         losses, for_features, for_table = [], [], torch.zeros_like(table, dtype=torch.float32)
         for x, y, w in zip(
             features.split(rows), labels.split(rows), weights.split(rows), strict=True

@@ -59,7 +59,7 @@ class _FlowFields(PartFields):
     def brush(self) -> Brush:
         return Brush(self.sample_steps, self.guidance, self.negative_prompt)
 
-# %% ../../nbs/07_text_to_image.ipynb #114cf6de
+# %% ../../nbs/07_text_to_image.ipynb #95a52dc2
 _QUICK: dict[str, Any] = {
     **{"optimizer": "muon", "schedule": "linear", "warmup_share": 0.03, "ema_decay": 0.99},
     **{"time_sampling": "logit_normal", "logit_mean": 1.0, "unet_layers": 1},
@@ -80,7 +80,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     },
     "gpu": {
         **_QUICK,
-        **{"resolution": 64, "bucket_step": 16, "unet_channels": (256,), "cuda_graphs": True},
+        **{"resolution": 64, "bucket_step": 16, "unet_channels": (256,)},
         **{"vae_channels": (32, 64, 128, 128), "vae_steps": 2000, "vae_batch_size": 32},
         **{"batch_size": 128, "total_steps": 3000, "lr": 2e-3, "eval_every": 750},
         **{"preview_pictures": 24, "save_every": 1500},

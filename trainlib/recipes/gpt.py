@@ -62,9 +62,8 @@ class _GPTFields(RecipeConfig):
     revive_below: Share = option(0.01, "an expert with a smaller share of the tokens is dead")
     preview_prompt: str = option("", "the text that previews continue", free=True)
 
-# %% ../../nbs/02_moe_gpt.ipynb #ef48a86a
+# %% ../../nbs/02_moe_gpt.ipynb #7354316a
 _QUICK = {"optimizer": "muon", "schedule": "linear", "warmup_steps": 40, "export_weights": "best"}
-_FAST_PATH = {"compile": True, "cuda_graphs": True}
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
         **{"vocab_size": 320, "embed_dim": 32, "n_layers": 2, "n_heads": 2, "max_seq_len": 64},
@@ -73,18 +72,18 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {
         **_QUICK,
         **{"vocab_size": 2048, "embed_dim": 128, "n_layers": 3, "n_heads": 4, "max_seq_len": 128},
-        **{"n_experts": 4, "ffn_dim": 128, "batch_size": 24, "total_steps": 1200},
-        **{"lr": 6e-3, "weight_decay": 0.1, "eval_examples": 128, "preview_every": 400},
+        **{"n_experts": 4, "ffn_dim": 128, "batch_size": 24, "total_steps": 1100},
+        **{"lr": 6e-3, "weight_decay": 0.1, "eval_examples": 128, "preview_every": 440},
     },
     "gpu": {
         **_QUICK,
-        **_FAST_PATH,
+        "compile": True,
         **{"vocab_size": 2048, "embed_dim": 384, "n_layers": 6, "n_heads": 6, "max_seq_len": 512},
         **{"ffn_dim": 256, "dropout": 0.2, "batch_size": 32, "total_steps": 2000},
         **{"lr": 3e-3, "weight_decay": 1.0, "ema_decay": 0.998, "preview_every": 1000},
     },
     "full": {
-        **_FAST_PATH,
+        "compile": True,
         **{"batch_size": 8, "accumulate_steps": 8, "total_steps": 100_000, "warmup_steps": 500},
         **{"optimizer": "paged_adamw8bit", "lr": 3e-5, "min_lr_share": 0.1, "weight_decay": 0.1},
         **{"save_every": 5000, "eval_every": 1000},

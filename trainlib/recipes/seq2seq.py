@@ -43,7 +43,7 @@ from trainlib.models.encoder_decoder import (
 )
 from ..models.sampling import seeded
 
-# %% ../../nbs/05_seq2seq.ipynb #5fcbd11e
+# %% ../../nbs/05_seq2seq.ipynb #e40b0eb0
 _SMALL = "google/flan-t5-small"
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
@@ -56,13 +56,13 @@ _PRESETS: dict[str, dict[str, Any]] = {
         **{"eval_every": 50, "eval_examples": 64},
     },
     "gpu": {
-        **{"base_model": _SMALL, "batch_size": 128, "epochs": 15, "cuda_graphs": True},
+        **{"base_model": _SMALL, "batch_size": 128, "epochs": 15},
         **{"lr": 1e-3, "schedule": "linear", "warmup_share": 0.06, "preview_every": 500},
     },
     "full": {
         **{"base_model": "google/flan-t5-large", "batch_size": 20, "epochs": 10},
         **{"lr": 3e-5, "schedule": "linear", "warmup_share": 0.06, "beta2": 0.999},
-        **{"eval_every": 100, "save_every": 0, "save_each_epoch": True, "cuda_graphs": True},
+        **{"eval_every": 100, "save_every": 0, "save_each_epoch": True},
     },
 }
 _Length = Annotated[int, Field(ge=4)]  # room for the special tokens and some text
