@@ -41,7 +41,7 @@ from ..models.speaking import generate_codes
 from ..models.speech import SpeechModel, SpeechShape
 from ..models.synthesizer import Synthesizer, parse_text_ids, plot_speech
 
-# %% ../../nbs/06_text_to_speech.ipynb #c46b1460
+# %% ../../nbs/06_text_to_speech.ipynb #8e8dc332
 _QUICK = {"optimizer": "muon", "schedule": "linear", "warmup_steps": 50}
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
@@ -70,11 +70,11 @@ _PRESETS: dict[str, dict[str, Any]] = {
             "decoder_layers": 5,
         },
         **{"batch_size": 96, "total_steps": 4000, "lr": 3e-3, "weight_decay": 0.05},
-        **{"cuda_graphs": True, "preview_every": 1000},
+        "preview_every": 1000,
     },
     "full": {
         **{"batch_size": 64, "epochs": 20, "warmup_epochs": 2, "lr": 7e-5, "min_lr": 5e-6},
-        **{"save_each_epoch": True, "eval_every": 1000, "cuda_graphs": True},
+        **{"save_each_epoch": True, "eval_every": 1000},
     },
 }
 _FOR_OUR_CODEC = {
