@@ -62,7 +62,7 @@ class _GPTFields(RecipeConfig):
     revive_below: Share = option(0.01, "an expert with a smaller share of the tokens is dead")
     preview_prompt: str = option("", "the text that previews continue", free=True)
 
-# %% ../../nbs/02_moe_gpt.ipynb #7354316a
+# %% ../../nbs/02_moe_gpt.ipynb #851e4af6
 _QUICK = {"optimizer": "muon", "schedule": "linear", "warmup_steps": 40, "export_weights": "best"}
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
@@ -77,7 +77,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     },
     "gpu": {
         **_QUICK,
-        "compile": True,
+        **{"compile": True, "cuda_graphs": True},
         **{"vocab_size": 2048, "embed_dim": 384, "n_layers": 6, "n_heads": 6, "max_seq_len": 512},
         **{"ffn_dim": 256, "dropout": 0.2, "batch_size": 32, "total_steps": 2000},
         **{"lr": 3e-3, "weight_decay": 1.0, "ema_decay": 0.998, "preview_every": 1000},

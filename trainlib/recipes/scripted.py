@@ -66,7 +66,7 @@ class _ScriptedFields(RecipeConfig):
     ffn_dim: PositiveInt = option(3072, "hidden width of a new model's feed-forward layers")
     n_positions: PositiveInt = option(8192, "the longest window that a new model can take")
 
-# %% ../../nbs/04_scripted_gpt.ipynb #7c0e2cfe
+# %% ../../nbs/04_scripted_gpt.ipynb #776df4e2
 _DISTILGPT2 = {
     **{"base_model": "distilbert/distilgpt2", "n_layers": 6, "n_heads": 12, "n_positions": 1024},
     **{"lr": 1e-4, "schedule": "linear", "warmup_share": 0.1, "eval_every": 0, "batch_size": 4},
@@ -82,7 +82,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     },
     "gpu": {
         **_DISTILGPT2,
-        **{"dropout": 0.1, "epochs": 5, "export_weights": "best"},
+        **{"dropout": 0.1, "epochs": 5, "export_weights": "best", "cuda_graphs": True},
     },
     "full": {
         **{"batch_size": 12, "epochs": 10, "lr": 1e-6, "schedule": "constant", "grad_clip": 0.5},

@@ -43,7 +43,7 @@ from trainlib.models.encoder_decoder import (
 )
 from ..models.sampling import seeded
 
-# %% ../../nbs/05_seq2seq.ipynb #e40b0eb0
+# %% ../../nbs/05_seq2seq.ipynb #4e4b7b71
 _SMALL = "google/flan-t5-small"
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
@@ -56,7 +56,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         **{"eval_every": 50, "eval_examples": 64},
     },
     "gpu": {
-        **{"base_model": _SMALL, "batch_size": 128, "epochs": 15},
+        **{"base_model": _SMALL, "batch_size": 128, "epochs": 15, "cuda_graphs": True},
         **{"lr": 1e-3, "schedule": "linear", "warmup_share": 0.06, "preview_every": 500},
     },
     "full": {
