@@ -61,7 +61,7 @@ class _ChatFields(RecipeConfig):
     max_examples: PositiveInt | None = option(None, "train on only the first so many")
     preview_prompt: str = option("What is your name?", "what previews reply to", free=True)
 
-# %% ../../nbs/03_dora_chat.ipynb #f1fd896f
+# %% ../../nbs/03_dora_chat.ipynb #b474aa41
 _QUICK = {"schedule": "linear", "warmup_share": 0.05, "lr": 1e-3}
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
@@ -72,8 +72,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "eval_every": 10,
         "lr": 1e-2,
     },
-    "cpu": {**_QUICK, "batch_size": 4, "total_steps": 200, "eval_every": 50, "eval_examples": 64},
-    "gpu": {**_QUICK, "batch_size": 16, "epochs": 10},
+    "cpu": {**_QUICK, "batch_size": 4, "total_steps": 150, "eval_every": 50, "eval_examples": 64},
+    "gpu": {**_QUICK, "batch_size": 16, "epochs": 10, "cuda_graphs": True},
     "full": {
         **{"batch_size": 8, "accumulate_steps": 8, "total_steps": 100_000, "warmup_steps": 500},
         **{"optimizer": "paged_adamw8bit", "lr": 3e-5, "min_lr_share": 0.1, "weight_decay": 0.1},
