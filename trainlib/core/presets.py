@@ -60,7 +60,7 @@ class Presets(TrainConfig):
                 values |= dict.fromkeys(group)
         return cls(given=frozenset(given), **values | given)
 
-# %% ../../nbs/core/presets.ipynb #c5e99327
+# %% ../../nbs/core/presets.ipynb #9b6cbfdb
 @dataclass(frozen=True, kw_only=True)
 class RecipeConfig(Presets):
     """The fields that every recipe has."""
@@ -80,3 +80,7 @@ class RecipeConfig(Presets):
     def cache(self) -> Path:
         default = os.environ.get("TRAINLIB_CACHE", "~/.cache/trainlib")
         return Path(self.cache_dir or default).expanduser()
+
+    def pretrained_names(self) -> list[str]:
+        """The models, tokenizers and judges that a run would load, as Hub names or paths."""
+        return [self.base_model] if self.base_model and not self.from_config else []

@@ -24,7 +24,7 @@ from .task import Examples, Task, data_fingerprint
 from .trainer import fit
 from .weights import load_weights
 
-# %% ../../nbs/core/recipe.ipynb #c6c68b06
+# %% ../../nbs/core/recipe.ipynb #3ad33e1f
 _C = TypeVar("_C", bound=RecipeConfig)
 
 
@@ -32,6 +32,7 @@ class Recipe(Task, Generic[_C]):
     """One model family. `__init__` builds `self.model` from the config and the assets alone."""
 
     config_class: ClassVar[type[RecipeConfig]]
+    loading_code: str = ""  # for the model card: Python that loads and uses the export in `folder`
 
     def __init__(self, config: _C, assets: Path) -> None:
         self.config, self.assets = config, assets
