@@ -1,4 +1,4 @@
-"""Hands settings.ini to setuptools, and puts the sample data inside the installed package."""
+"""Hands settings.ini to setuptools, and puts the sample data and the course inside the package."""
 
 from configparser import ConfigParser
 
@@ -7,13 +7,15 @@ from setuptools import find_packages, setup
 settings = ConfigParser()
 settings.read("settings.ini", encoding="utf-8")
 project = settings["project"]
+CARRIED = {"data_samples": ["**/*"], "nbs": ["**/*.ipynb", "pictures/*"], "docs": ["*.md"]}
 
 setup(
     version=project["version"],
     install_requires=project["requirements"].strip().splitlines(),
     extras_require={name: text.strip().splitlines() for name, text in settings["extras"].items()},
     entry_points={"console_scripts": project["console_scripts"].split()},
-    packages=[*find_packages(include=["trainlib*"]), "trainlib.data_samples"],
-    package_dir={"trainlib": "trainlib", "trainlib.data_samples": "data_samples"},
-    package_data={"trainlib": ["py.typed"], "trainlib.data_samples": ["**/*"]},
+    packages=find_packages(include=["trainlib*"]) + [f"trainlib.{name}" for name in CARRIED],
+    package_dir={"trainlib": "trainlib"} | {f"trainlib.{name}": name for name in CARRIED},
+    package_data={"trainlib": ["py.typed"]} | {f"trainlib.{n}": CARRIED[n] for n in CARRIED},
+    exclude_package_data={"trainlib.nbs": ["runs/*", "*/runs/*"]},
 )

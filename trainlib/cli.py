@@ -3,20 +3,21 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/cli.ipynb #cb6b03e6
+# %% ../nbs/cli.ipynb #02de9724
 import io
 import json
+import shlex
 import sys
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from . import api
-from .core.errors import UserError, explaining_disk_errors, say, unknown
+from .core.errors import UserError, explaining_disk_errors, notice, say, unknown
 
-# %% ../nbs/cli.ipynb #948c3458
+# %% ../nbs/cli.ipynb #2a09b9f4
 def _parser(command: str, description: str | None) -> ArgumentParser:
     return ArgumentParser(
         f"trainlib {command}",
@@ -26,11 +27,23 @@ def _parser(command: str, description: str | None) -> ArgumentParser:
     )
 
 
-def _add_flag(parser: ArgumentParser, name: str, help: str, kind: Any = str) -> None:
-    spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-    shape: dict[str, Any] = {"nargs": "?", "const": True} if kind is bool else {}
+def _placeholder(kind: Any) -> str:
+    """What the help shows for a value of this type: its choices, or a word."""
+    if get_origin(kind) is Literal:
+        return "|".join(map(str, get_args(kind)))
+    if get_args(kind):  # optional, bounded or a tuple
+        return _placeholder(get_args(kind)[0])
+    return {bool: "true|false", int: "N", float: "X"}.get(kind, "TEXT")
+
+
+def _add_flag(parser: Any, name: str, help: str, kind: Any = str) -> None:
+    shape: dict[str, Any] = {"nargs": "?", "const": True} if kind in (bool, bool | None) else {}
     shape = {"nargs": "*"} if get_origin(kind) is tuple else shape
-    parser.add_argument(*spellings, dest=name, metavar="X", help=help.replace("%", "%%"), **shape)
+    parser.add_argument(
+        f"--{name}", metavar=_placeholder(kind), help=help.replace("%", "%%"), **shape
+    )
+    if "_" in name:
+        parser.add_argument(f"--{name.replace('_', '-')}", help=SUPPRESS, **shape)
 
 
 def _parse(parser: ArgumentParser, words: Sequence[str], known: Sequence[str]) -> dict[str, Any]:
@@ -41,23 +54,69 @@ def _parse(parser: ArgumentParser, words: Sequence[str], known: Sequence[str]) -
         raise UserError(f"{extra[0]!r} belongs to no flag. Put quotes around a value with spaces.")
     return vars(values)
 
+# %% ../nbs/cli.ipynb #9676af7a
+def _shown(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(_shown, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
-def _train(words: Sequence[str]) -> None:
-    """Train a recipe, or continue its run."""
+
+def _defaults(name: str, configs: Sequence[Any]) -> str:
+    """Such as " [0.9]" or " [smoke: 8; cpu, gpu: 32]"."""
+    presets: dict[str, list[str]] = {}
+    for config in configs:
+        if name != "preset" and (value := getattr(config, name)) not in (None, (), ""):
+            presets.setdefault(_shown(value), []).append(config.preset)
+    parts = [
+        value if len(names) == len(configs) else f"{', '.join(names)}: {value}"
+        for value, names in presets.items()
+    ]
+    return f" [{'; '.join(parts)}]" if parts else ""
+
+
+def _add_fields(parser: ArgumentParser, config_class: Any) -> None:
+    from trainlib.core.config import TrainConfig
+    from trainlib.core.presets import RecipeConfig
+
+    titles = ("preset, data and starting point", f"{config_class.recipe} only", "the training loop")
+    shared, own, loop = map(parser.add_argument_group, titles)
+    groups = dict.fromkeys(RecipeConfig.options(), shared)
+    groups |= dict.fromkeys(TrainConfig.options(), loop)
+    configs = [config_class.from_preset(preset) for preset in config_class.presets]
+    for name, item in config_class.options().items():
+        help = item.metadata["help"] + _defaults(name, configs) + " *" * item.metadata["free"]
+        _add_flag(groups.get(name, own), name, help, item.type)
+    for name in config_class.redirects:
+        _add_flag(parser, name, SUPPRESS, bool)
+    parser.epilog = (
+        "In brackets is what the presets set on the sample data; some adapt to your own. Fields "
+        "marked * may change when a run continues. A flag may be spelt with - in place of _."
+    )
+
+
+def _recipe_fields(
+    command: str, description: str | None, words: Sequence[str], *positional: str
+) -> dict[str, Any]:
+    """The values in `RECIPE POSITIONAL... --FIELD VALUE ...`, apart from the recipe."""
+    parser = _parser(command, description)
+    parser.usage = f"%(prog)s {' '.join(['RECIPE', *positional])} [--preset P] [--FIELD VALUE ...]"
     if not words or words[0].startswith("-"):
-        parser = _parser("train", "`trainlib train RECIPE --help` lists a recipe's fields.")
+        parser.epilog = f"`trainlib {command} RECIPE --help` lists a recipe's fields."
         parser.add_argument("recipe", choices=api.recipe_names())
         parser.parse_args(words[:1])
     kind = api.find_recipe(words[0])
-    parser, options = _parser(f"train {words[0]}", kind.__doc__), kind.config_class.options()
-    parser.epilog = "Fields marked * may change when a run continues. The preset fills in the rest."
-    for name, item in options.items():
-        _add_flag(parser, name, item.metadata["help"] + " *" * item.metadata["free"], item.type)
-    for name in kind.config_class.redirects:
-        _add_flag(parser, name, SUPPRESS, bool)
-    config = kind.config_class.from_preset(**_parse(parser, words[1:], list(options)))
-    kind.train(config)
+    parser.description = f"{description} {words[0]}: {kind.__doc__}"
+    for name in positional:
+        parser.add_argument(name)
+    _add_fields(parser, kind.config_class)
+    return _parse(parser, words[1:], list(kind.config_class.options()))
 
+# %% ../nbs/cli.ipynb #e6ddf2ec
+def _train(words: Sequence[str]) -> None:
+    """Train a recipe, or continue its run."""
+    fields, kind = _recipe_fields("train", _train.__doc__, words), api.find_recipe(words[0])
+    config = kind.config_class.from_preset(**fields)
+    kind.train(config)
     say(f"The run is in {config.save_dir}: see summary.json, samples/ and export/.")
 
 
@@ -78,7 +137,7 @@ def _generate(words: Sequence[str]) -> None:
         text = api.generate(**values)
     print(text)
 
-
+# %% ../nbs/cli.ipynb #7120c3f4
 def _on_checkpoint(command: str, description: str | None) -> ArgumentParser:
     parser = _parser(command, description)
     parser.add_argument("run")
@@ -114,13 +173,43 @@ def _run(words: Sequence[str]) -> None:
 
     run_lesson(values.lesson, values.out, dict(values.p))
 
-# %% ../nbs/cli.ipynb #072ee879
+# %% ../nbs/cli.ipynb #7d76eee7
+def _lessons(words: Sequence[str]) -> None:
+    """Copy the lessons and the manual into a folder, never overwriting a file."""
+    parser = _parser("lessons", _lessons.__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args(words).folder
+    from trainlib.materials import copy_lessons
+
+    for file in copy_lessons(folder):
+        notice(f"Kept your {file}. To get the original, move it away and run this again.")
+    say(f"The course is in {folder}. Start with {folder / 'nbs' / 'index.ipynb'}.")
+
+
+def _gather(words: Sequence[str]) -> None:
+    """Download a recipe's models for an offline server: with no preset, those of cpu and gpu."""
+    fields = _recipe_fields("gather", _gather.__doc__, words, "FOLDER")
+    from trainlib.offline import gather
+
+    folder, (recipe, *flags) = fields.pop("FOLDER"), words
+    if not gather(recipe, folder, **fields):
+        say(f"With these settings, {recipe} needs nothing from the Hub.")
+        return
+    flags.remove(folder)
+    say(
+        f"Copy {folder} to the server. There, with the full path of the copy:\n\n"
+        "    export HF_HUB_CACHE=/path/to/the/copy HF_HUB_OFFLINE=1\n"
+        f"    {shlex.join(['trainlib', 'train', recipe, *flags])}"
+    )
+
+# %% ../nbs/cli.ipynb #9008be21
 def main(argv: Sequence[str] | None = None) -> int:
     """The `trainlib` command. Returns its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected one is not UTF-8
         sys.stdout.reconfigure(encoding="utf-8")
-    commands = {f.__name__[1:]: f for f in (_train, _generate, _eval, _export, _run)}
+    functions = (_train, _generate, _eval, _export, _run, _lessons, _gather)
+    commands = {function.__name__[1:]: function for function in functions}
     parser = ArgumentParser("trainlib", description="Train and use the models of the course.")
     listing = parser.add_subparsers(dest="command", required=True)
     for name, command in commands.items():
