@@ -51,7 +51,7 @@ def lesson(notebook: Path) -> Result:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--slow", action="store_true", help="also installs and real downloads")
+    parser.add_argument("--slow", action="store_true", help="also installs, a browser, downloads")
     marks = ["-m", ""] if parser.parse_args().slow else []
     lessons = sorted(ROOT.glob("nbs/[0-9]*.ipynb"))
     checks: dict[str, Callable[[], Result]] = {
