@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from toy import Tagger, examples, flat, train
+from toy import At, Tagger, examples, flat, train
 
 from trainlib import api
 from trainlib.core.errors import Stopped, UserError
@@ -25,7 +25,7 @@ EXPERTS |= {"n_experts": 16, "lr": 0.03, "batch_size": 3, "device": "cpu"}
 
 
 class OnRankOne(Tagger):
-    """Only on rank 1, and only in update 4: a NaN, or a Ctrl+C."""
+    """Only on rank 1, and only in update 4: a NaN, a Ctrl+C or an error."""
 
     def __init__(self, trouble):
         super().__init__()
@@ -40,7 +40,16 @@ class OnRankOne(Tagger):
     def loss(self, batch):
         total = super().loss(batch).total
         due = self.step == 3 and self.model.training and os.environ["RANK"] == "1"
+        if due and self.trouble == "error":
+            raise ValueError("a bad batch")
         return Loss(total * math.nan if due and self.trouble == "nan" else total)
+
+
+def with_a_gain():
+    """Has a weight with a single row, of which the second rank gets nothing."""
+    task = Tagger()
+    task.model[1].append(torch.nn.Sequential(torch.nn.PReLU()))
+    return task
 
 
 if __name__ == "__main__":
@@ -56,6 +65,10 @@ if __name__ == "__main__":
     train(root / "fsdp", fsdp=True, micro_batch_size=3, **SHARDED)
     train(root / "fsdp begun alone", fsdp=True, **SHARDED)
     with suppress(Stopped):
+        train(root / "fsdp continued", with_a_gain(), [At(4)], fsdp=True, **SHARDED)
+    train(root / "fsdp continued", with_a_gain(), fsdp=True, **SHARDED)
+    train(root / "fsdp unbroken", with_a_gain(), fsdp=True, **SHARDED)
+    with suppress(Stopped):
         train(root / "fsdp stopped", OnRankOne("signal"), fsdp=True, **SHARDED)
     api.train("gpt", "smoke", data_path=play, save_dir=root / "experts", **EXPERTS)
     try:
@@ -64,3 +77,7 @@ if __name__ == "__main__":
         (root / f"error{rank}.txt").write_text(str(error))
     sharded = EXPERTS | {"revive_every": 0, "fsdp": True}
     api.train("gpt", "smoke", data_path=play, save_dir=root / "fsdp experts", **sharded)
+    try:  # last, since the ranks cannot meet again afterwards
+        train(root / "failed", OnRankOne("error"))
+    except (UserError, ValueError) as error:
+        (root / f"failure{rank}.txt").write_text(repr(error))

@@ -1,5 +1,8 @@
 """Two gloo ranks on loopback against one process."""
 
+import os
+import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -90,3 +93,61 @@ def test_what_cannot_be_sharded_is_refused_by_name(play, tmp_path, recipe, setti
 
 def test_an_error_while_one_rank_prepares_stops_both_with_its_message(two):
     assert all("gone.txt does not exist" in (two / f"error{n}.txt").read_text() for n in (0, 1))
+
+
+def test_an_error_in_mid_training_stops_both_with_its_message_and_saves(two):
+    assert (two / "failure1.txt").read_text() == "ValueError('a bad batch')"
+    assert "Rank 1 failed: ValueError('a bad batch')" in (two / "failure0.txt").read_text()
+    assert Checkpoints(two / "failed").last() == 3
+
+
+STUCK = """
+import time
+from trainlib.core import failures
+from trainlib.core.hardware import Hardware
+
+failures._GRACE, hardware = 1, Hardware.join("cpu")
+with failures.failing_together(hardware):
+    hardware.wait()
+    time.sleep(600) if hardware.rank else 1 / 0
+"""
+
+
+def test_a_rank_that_is_stuck_exits_with_the_message_though_no_launcher_kills_it():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", STUCK],
+            env=shared | {"RANK": rank, "LOCAL_RANK": rank},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    printed = [rank.communicate(timeout=300)[1] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [1, 2], printed
+    assert "Rank 0 failed: ZeroDivisionError" in printed[1]
+
+
+def test_each_rank_saves_its_own_slices_and_continues_from_them_exactly(two):
+    shards = sorted((two / "fsdp continued/checkpoints/step_000008/shards").iterdir())
+    assert [load_file(file)["model/0.weight"].shape for file in shards] == [(6, 64), (6, 64)]
+    for file in ("train_log.csv", "eval_log.csv", "export/model.safetensors"):
+        assert (two / "fsdp continued" / file).read_bytes() == (
+            two / "fsdp unbroken" / file
+        ).read_bytes()
+
+
+def test_a_lost_shard_counts_as_a_damaged_checkpoint(two, tmp_path):
+    checkpoints = Checkpoints(shutil.copytree(two / "fsdp continued", tmp_path / "run"))
+    next((checkpoints.path(8) / "shards").iterdir()).unlink()
+    assert 8 not in checkpoints.steps() and 8 in Checkpoints(two / "fsdp continued").steps()
+
+
+def test_a_sharded_run_exports_in_one_process(two, tmp_path):
+    run = shutil.copytree(two / "fsdp experts", tmp_path / "run")
+    before = load_file(run / "export/model.safetensors")
+    after = load_file(api.export(run, device="cpu") / "model.safetensors")
+    torch.testing.assert_close(after, before, rtol=0, atol=0)

@@ -6,14 +6,15 @@ import subprocess
 import sys
 
 import pytest
-from toy import TORCHRUN, At
+from toy import TORCHRUN, At, files_limited_to
 
 from trainlib import api
 from trainlib.cli import main
 from trainlib.core.checkpoints import Checkpoints
-from trainlib.core.errors import Stopped
+from trainlib.core.errors import Stopped, UserError
 from trainlib.core.files import read_json
 from trainlib.core.reporting import read_log
+from trainlib.core.task import Task
 
 STEPS = 4
 
@@ -97,3 +98,19 @@ def test_a_moved_run_evaluates_exports_and_generates(name, run, tmp_path, capsys
         main(["generate", moved, "--prompt", "one", "--temperature", "0", "--out", str(out)]) == 0
     )
     assert out.stat().st_size > 0
+
+
+def test_the_card_tells_of_the_export_and_its_code_runs(name, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    card = (shutil.copytree(run / "export", tmp_path / "export") / "README.md").read_text("utf-8")
+    assert f"| `val_loss` | {read_json(run / 'summary.json')['val_loss']:.4g} |" in card
+    assert f"`{name}`" in card and Task.description not in card and str(run.parent) not in card
+    exec(card.split("```python")[1].split("```")[0], {})
+
+
+def test_an_export_that_meets_a_full_disk_leaves_the_one_before(run, tmp_path):
+    run = shutil.copytree(run, tmp_path / "run")
+    before = {file: file.read_bytes() for file in run.glob("export/**/*") if file.is_file()}
+    with pytest.raises(UserError, match="Free some space"), files_limited_to(10_000):
+        api.export(run, device="cpu")
+    assert all(file.read_bytes() == content for file, content in before.items())

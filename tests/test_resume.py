@@ -1,18 +1,18 @@
-import errno
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from toy import At, Tagger, examples, flat, train
+from toy import At, Tagger, examples, files_limited_to, flat, train
 
-from trainlib.core import checkpoints
 from trainlib.core.checkpoints import Checkpoints
 from trainlib.core.errors import Stopped, UserError
 from trainlib.core.files import read_json, write_json
+from trainlib.core.hardware import Hardware
 from trainlib.core.reporting import read_log
 from trainlib.core.weights import load_weights, weights_of
 
@@ -164,14 +164,23 @@ def test_a_later_format_is_refused(tmp_path):
         train(tmp_path)
 
 
-def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
-    def full(state, path):
-        raise OSError(errno.ENOSPC, "No space left on device", str(path))
+@pytest.mark.parametrize("room", [100, 5_000, 30_000])  # the log, the weights, the optimizer
+def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, room):
+    with pytest.raises(UserError, match=r"File too large.*Free some space"), ExitStack() as stack:
+        fill = At(3, lambda: stack.enter_context(files_limited_to(room)))
+        train(tmp_path / "run", None, [fill], save_every=2, keep_last=1)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_000002"]
+    assert torch.equal(flat(train(tmp_path / "run")), flat(train(tmp_path / "unbroken")))
 
-    fill = At(3, lambda: monkeypatch.setattr(checkpoints, "_save_state", full))
-    with pytest.raises(UserError, match="No space left"):
-        train(tmp_path, None, [fill], save_every=2, keep_last=1)
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step_000002"]
+
+def test_auto_is_adamw_where_memory_allows_and_stays_what_it_was(tmp_path, monkeypatch):
+    train(tmp_path / "roomy", optimizer="auto")
+    assert read_json(tmp_path / "roomy/config.json")["config"]["optimizer"] == "adamw"
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Hardware, "gpu_memory", lambda self: 100_000)
+        train(tmp_path / "tight", None, [At(3)], optimizer="auto")
+    continued = train(tmp_path / "tight", optimizer="auto")
+    assert torch.equal(flat(continued), flat(train(tmp_path / "8bit", optimizer="adamw8bit")))
 
 
 def test_a_second_process_in_the_same_folder_is_refused(tmp_path):

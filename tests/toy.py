@@ -2,7 +2,9 @@
 
 import signal
 import sys
+from contextlib import contextmanager
 
+import pytest
 import torch
 from torch import nn
 
@@ -68,3 +70,15 @@ def train(folder, task=None, reporters=(), data=None, **changes):
 
 def flat(task):
     return torch.cat([weight.detach().flatten().cpu() for weight in task.model.parameters()])
+
+
+@contextmanager
+def files_limited_to(size):
+    """The system refuses to write any file past `size` bytes, as on a disk that is nearly full."""
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -3,8 +3,7 @@
 # %% auto #0
 __all__ = ['Checkpoints']
 
-# %% ../../nbs/core/checkpoints.ipynb #8a21e3ad
-import errno
+# %% ../../nbs/core/checkpoints.ipynb #76d99796
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from .errors import UserError, notice
 from trainlib.core.files import (
@@ -24,9 +24,10 @@ from trainlib.core.files import (
     remove_folder,
     write_json,
 )
+from .shard_files import read_shards
 from .weights import save_weights
 
-# %% ../../nbs/core/checkpoints.ipynb #0b07899e
+# %% ../../nbs/core/checkpoints.ipynb #2eb70d8e
 def _is_whole(folder: Path) -> bool:
     try:
         manifest = read_json(folder / "manifest.json")
@@ -36,15 +37,7 @@ def _is_whole(folder: Path) -> bool:
     check_format(manifest["format_version"], folder)
     return whole
 
-
-def _save_state(state: dict[str, Any], path: Path) -> None:
-    try:
-        with path.open("wb") as file:
-            torch.save(state, file)
-    except RuntimeError as error:  # how torch reports a full disk
-        raise OSError(errno.EIO, "Could not write; the disk may be full", str(path)) from error
-
-# %% ../../nbs/core/checkpoints.ipynb #136221be
+# %% ../../nbs/core/checkpoints.ipynb #cc887a63
 class Checkpoints:
     """The checkpoints of one run folder."""
 
@@ -96,28 +89,37 @@ class Checkpoints:
     def save(
         self,
         step: int,
-        weights: Mapping[str, Tensor],
+        model: Mapping[str, Tensor],
         average: Mapping[str, Tensor] | None,
         state: dict[str, Any],
+        shards: Path | None = None,
     ) -> None:
+        """Write a checkpoint. The folder `shards`, from `write_shards`, is moved into it."""
         with atomic_folder(self.path(step)) as draft:
-            save_weights(weights, draft / "model.safetensors")
-            if average:
-                save_weights(average, draft / "average.safetensors")
-            _save_state(state, draft / "state.pt")
-            sizes = {file.name: file.stat().st_size for file in sorted(draft.iterdir())}
+            for part, weights in {"model": model, "average": average}.items():
+                if weights:
+                    whole = {name: w for name, w in weights.items() if isinstance(w, Tensor)}
+                    save_weights(whole, draft / f"{part}.safetensors")
+            torch.save(state, draft / "state.pt")
+            if shards:
+                shards.rename(draft / "shards")
+            files = sorted(file for file in draft.rglob("*") if file.is_file())
+            sizes = {file.relative_to(draft).as_posix(): file.stat().st_size for file in files}
             write_json(draft / "manifest.json", {"format_version": FORMAT_VERSION, "sizes": sizes})
 
-    def weights(self, step: int, averaged: bool = False) -> dict[str, Tensor]:
-        """The stored weights; with `averaged`, their moving average where there is one."""
-        weights, average = (
-            self.path(step) / "model.safetensors",
-            self.path(step) / "average.safetensors",
-        )
-        return load_file(weights) | (load_file(average) if averaged and average.exists() else {})
+    def part(self, step: int, name: str, mesh: Any = None) -> dict[str, Tensor]:
+        """The `model` or its `average`. With a `mesh`, what was saved in slices comes in slices."""
+        file, shards = self.path(step) / f"{name}.safetensors", self.path(step) / "shards"
+        return load_file(file) | read_shards(shards, name, mesh) if file.exists() else {}
 
-    def state(self, step: int) -> dict[str, Any]:
-        return torch.load(self.path(step) / "state.pt", map_location="cpu", weights_only=True)
+    def weights(self, step: int, mesh: Any = None) -> dict[str, Tensor]:
+        """The weights to use: the moving average where there is one, and else the model's own."""
+        return self.part(step, "model", mesh) | self.part(step, "average", mesh)
+
+    def state(self, step: int, mesh: Any = None) -> dict[str, Any]:
+        state = torch.load(self.path(step) / "state.pt", map_location="cpu", weights_only=True)
+        slices = read_shards(self.path(step) / "shards", "state", mesh)
+        return tree_map_only(str, lambda s: slices.get(s.removeprefix("state/"), s), state)
 
     def prune(self, keep_last: int, scheduled: Callable[[int], bool] = lambda step: True) -> None:
         """Keep the best, the newest, and the last `keep_last` of the `scheduled` ones."""

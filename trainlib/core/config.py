@@ -90,7 +90,7 @@ class _Settings:
         given = None if self.given is None else self.given | set(changes)
         return replace(self, given=given, **changes)
 
-# %% ../../nbs/core/config.ipynb #92d93a60
+# %% ../../nbs/core/config.ipynb #f43340ce
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(_Settings):
     """Everything that the training loop needs to know."""
@@ -118,8 +118,8 @@ class TrainConfig(_Settings):
     min_lr: NonNegativeFloat | None = option(None, "the rate that the schedule ends on")
     min_lr_share: Share | None = option(None, "the same, as a share of lr; 0 if neither")
 
-    optimizer: Literal["adamw", "adamw8bit", "paged_adamw8bit", "muon"] = option(
-        "adamw", "muon takes the matrices and leaves the rest to AdamW"
+    optimizer: Literal["adamw", "adamw8bit", "paged_adamw8bit", "muon", "auto"] = option(
+        "adamw", "muon leaves all but matrices to adamw; auto is adamw, or 8-bit if memory is short"
     )
     beta1: Share = option(0.9, "Adam's memory of the gradient")
     beta2: Share = option(0.95, "Adam's memory of the squared gradient")

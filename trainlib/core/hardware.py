@@ -3,8 +3,9 @@
 # %% auto #0
 __all__ = ['pick_device', 'is_modern_gpu', 'alone', 'Hardware']
 
-# %% ../../nbs/core/hardware.ipynb #1248450c
+# %% ../../nbs/core/hardware.ipynb #fb614ffe
 import ctypes
+import math
 import os
 import platform
 import re
@@ -110,7 +111,7 @@ def _accelerator(device: torch.device) -> Any:
         cpu=cpu, mixed_precision="no", device_placement=False, kwargs_handlers=handlers
     )
 
-# %% ../../nbs/core/hardware.ipynb #0c8a5d56
+# %% ../../nbs/core/hardware.ipynb #ffcfa941
 @dataclass(frozen=True)
 class Hardware:
     """Where a run happens, in which precision, and beside how many other processes."""
@@ -196,6 +197,11 @@ class Hardware:
             return module
         self.accelerator.ddp_handler.find_unused_parameters = has_unused
         return self.accelerator.prepare_model(module)
+
+    def gpu_memory(self) -> float:
+        """In bytes: all that this rank's CUDA device has. Elsewhere there is no such limit."""
+        cuda = self.device.type == "cuda"
+        return torch.cuda.get_device_properties(self.device).total_memory if cuda else math.inf
 
     def peak_memory(self) -> int:
         """In bytes: the most held in tensors on CUDA, and otherwise the process's present size."""

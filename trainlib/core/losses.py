@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# %% ../../nbs/core/losses.ipynb #23e95a3a
+# %% ../../nbs/core/losses.ipynb #b9050282
 IGNORE = -100  # the label of a position that is not a target
 
 
@@ -26,16 +26,35 @@ class Loss:
     penalty: Tensor | float = 0.0  # trained on like `total`, but not logged as part of it
 
 
-def token_loss(logits: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
-    """Summed cross-entropy of logits (rows, ..., vocabulary), with one `weight` for each row."""
+def token_loss(logits: Tensor, labels: Tensor, weight: Tensor | float = 1.0) -> Tensor:
+    """Summed cross-entropy of logits (rows, ..., vocabulary), with one `weight` for each row.
+
+    In your own loop, divide each micro-batch's sum by the targets of the whole update:
+
+    >>> logits = torch.zeros(2, 2, 4, requires_grad=True)
+    >>> labels = torch.tensor([[1, IGNORE], [0, 3]])
+    >>> count = (labels != IGNORE).sum()
+    >>> for some_logits, some_labels in zip(logits.split(1), labels.split(1)):
+    ...     (token_loss(some_logits, some_labels) / count).backward()
+    >>> round(logits.grad[0, 0, 1].item(), 2)  # (1/4 - 1) over 3 targets
+    -0.25
+    """
     each = F.cross_entropy(
         logits.flatten(0, -2).float(), labels.flatten(), ignore_index=IGNORE, reduction="none"
     )
-    return (each.view(len(weight), -1).sum(1) * weight).sum()
+    return (each.view(len(labels), -1).sum(1) * weight).sum()
 
-# %% ../../nbs/core/losses.ipynb #0142c1a3
+# %% ../../nbs/core/losses.ipynb #ba319bf4
 class MedianBalancer:
-    """Weights each named loss by its share over the median of its last `window` values."""
+    """Weights each named loss by its share over the median of its last `window` values.
+
+    Train on `combine(losses)`, and call `update` with their values after each optimizer step:
+
+    >>> balancer = MedianBalancer({"pixels": 0.75, "edges": 0.25})
+    >>> balancer.update({"pixels": 512.0, "edges": 0.5})
+    >>> balancer.combine({"pixels": torch.tensor(512.0), "edges": torch.tensor(0.5)})
+    tensor(1.)
+    """
 
     def __init__(self, shares: Mapping[str, float], window: int = 256) -> None:
         self.shares, self.window = dict(shares), window

@@ -162,7 +162,7 @@ def _out_of_memory(size: int) -> OutOfMemory:
     )
     return OutOfMemory(f"Out of memory with {size} example{'s' * (size > 1)} at a time. {remedy}")
 
-# %% ../../nbs/core/passes.ipynb #f7ca7701
+# %% ../../nbs/core/passes.ipynb #a1420d45
 def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) -> None:
     """Choose the micro-batch size, then set up DDP, compiling and CUDA graphs around it."""
     config, hardware, cuda = passes.config, passes.hardware, passes.hardware.device.type == "cuda"
@@ -209,8 +209,7 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
 
 def _start_replaying(passes: Passes) -> None:
     # Recordings keep their memory to themselves, so evaluation needs as much again.
-    total = torch.cuda.get_device_properties(passes.hardware.device).total_memory
-    roomy = passes.hardware.peak_memory() < 0.45 * total
+    roomy = passes.hardware.peak_memory() < 0.45 * passes.hardware.gpu_memory()
     if roomy and passes.hardware.ranks == 1 and not passes.config.gradient_checkpointing:
         torch.cuda.empty_cache()
         passes.replayer = Replayer(passes._backward)

@@ -3,10 +3,11 @@
 # %% auto #0
 __all__ = ['Recipe', 'chosen_step', 'evaluate_recipe', 'export_run', 'exported', 'recipe_name']
 
-# %% ../../nbs/core/recipe.ipynb #f29eb04e
+# %% ../../nbs/core/recipe.ipynb #7bb1127c
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import dropwhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -16,6 +17,7 @@ from .errors import UserError, explaining_disk_errors, notice, releasing_memory
 from .evaluation import evaluate
 from .files import FORMAT_VERSION, atomic_folder, read_json, write_json
 from .hardware import Hardware, alone
+from .milestones import write_export
 from .passes import Objective
 from .presets import RecipeConfig
 from .reporting import Reporter
@@ -24,7 +26,7 @@ from .task import Examples, Task, data_fingerprint
 from .trainer import fit
 from .weights import load_weights
 
-# %% ../../nbs/core/recipe.ipynb #3ad33e1f
+# %% ../../nbs/core/recipe.ipynb #f8a1c9df
 _C = TypeVar("_C", bound=RecipeConfig)
 
 
@@ -32,7 +34,11 @@ class Recipe(Task, Generic[_C]):
     """One model family. `__init__` builds `self.model` from the config and the assets alone."""
 
     config_class: ClassVar[type[RecipeConfig]]
-    loading_code: str = ""  # for the model card: Python that loads and uses the export in `folder`
+    loading_code = """
+        from trainlib.api import generate
+
+        print(generate(folder, "your prompt"))
+    """
 
     def __init__(self, config: _C, assets: Path) -> None:
         self.config, self.assets = config, assets
@@ -69,7 +75,7 @@ class Recipe(Task, Generic[_C]):
     @classmethod
     def train(cls, config: _C, reporters: Sequence[Reporter] = ()) -> dict[str, Any]:
         """Run or continue `config`, and return the summary."""
-        with releasing_memory(), explaining_disk_errors():
+        with releasing_memory():
             return _train(cls, config, reporters)
 
     @classmethod
@@ -77,14 +83,12 @@ class Recipe(Task, Generic[_C]):
         cls, run: str | Path, checkpoint: str | int | None = None, device: str = "auto"
     ) -> Self:
         """The recipe of a run, with a checkpoint's weights; by default, those that it exports."""
-        run, hardware = Path(run), Hardware.join(device)
-        config = cls.config_class(
-            **read_record(run)["config"], given=frozenset(read_record(run)["given"])
-        )
+        run, hardware = Path(run).expanduser(), Hardware.join(device)
+        record = read_record(run)
+        config = cls.config_class(**record["config"], given=frozenset(record["given"]))
         recipe = _build(cls, config.replace(save_dir=str(run), device=device), hardware)
         step, checkpoints = chosen_step(run, checkpoint), Checkpoints(run)
-        weights = checkpoints.weights(step, averaged=True)
-        load_weights(recipe.saved_weights(), weights, checkpoints.path(step))
+        load_weights(recipe.saved_weights(), checkpoints.weights(step), checkpoints.path(step))
         recipe.to(hardware.device)
         recipe.set_training(False)
         return recipe
@@ -147,24 +151,27 @@ def evaluate_recipe(recipe: Recipe[Any], data_path: str | Path | None = None) ->
     size = config.micro_batch_size or config.batch_size
     return evaluate(Objective(recipe), examples, hardware, size)
 
-# %% ../../nbs/core/recipe.ipynb #a0abd65b
+# %% ../../nbs/core/recipe.ipynb #4a44c184
 def export_run(
     kind: type[Recipe[Any]], run: Path, checkpoint: str | int | None = None, device: str = "auto"
 ) -> Path:
     """Replace a run's export/ with the weights of `checkpoint`."""
     step = chosen_step(run, checkpoint)
     recipe, file = kind.load(run, step, device), run / "summary.json"
-    with explaining_disk_errors(), atomic_folder(run / "export") as draft:
-        recipe.export(draft)
-    if file.exists() and (summary := read_json(file))["step"] != step:
-        names = list(summary)
-        of_the_run = {name: summary[name] for name in names[names.index("total_steps") :]}
+    summary = list(read_json(file).items()) if file.exists() else []
+    # What a summary says of the weights comes before what it says of the run.
+    of_the_run = dict(dropwhile(lambda item: item[0] != "total_steps", summary))
+    facts = {name: value for name, value in summary if name not in of_the_run}
+    if facts.get("step") != step:
+        facts = {"step": step}
         try:
-            measures = evaluate_recipe(recipe)
+            facts |= evaluate_recipe(recipe)
         except UserError as error:
-            notice(f"summary.json has no measures for step {step}. {error}")
-            measures = {}
-        write_json(file, {"step": step, **measures, **of_the_run})
+            notice(f"The export has no measures for step {step}. {error}")
+    with explaining_disk_errors():
+        write_export(recipe, recipe.config, facts)
+        if summary:
+            write_json(file, facts | of_the_run)
     return run / "export"
 
 

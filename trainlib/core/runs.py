@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['read_record', 'write_record', 'check_data', 'resume_source', 'copy_folder', 'take_over', 'claim']
 
-# %% ../../nbs/core/runs.ipynb #33571bdb
+# %% ../../nbs/core/runs.ipynb #5689faac
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from .checkpoints import Checkpoints
 from .config import FLOOR, LENGTH, WARMUP, TrainConfig
 from .errors import UserError, explaining_disk_errors
+from .failures import failing_together
 from .files import FORMAT_VERSION, atomic_folder, check_format, read_json, write_json
 from .hardware import Hardware
 
@@ -67,7 +68,7 @@ def check_data(run: Path, data: str) -> None:
             "continue, or use a new save_dir, with this run as base_model to keep its weights."
         )
 
-# %% ../../nbs/core/runs.ipynb #8fdb1867
+# %% ../../nbs/core/runs.ipynb #bc001a24
 def _reconcile(config: _C, run: Path, resuming: bool) -> _C:
     record, now, options = read_record(run), _stored_values(config), config.options()
     if record["recipe"] != getattr(config, "recipe", None):
@@ -79,6 +80,8 @@ def _reconcile(config: _C, run: Path, resuming: bool) -> _C:
     for group in (LENGTH, WARMUP, FLOOR, ("lr",), ("start_lr",), ("schedule",)):
         if resuming and given & set(group):
             chosen, open_to_change = chosen | set(group), open_to_change | set(group)
+    if config.optimizer == "auto" and stored["optimizer"] != "muon":  # settled at the first start
+        now["optimizer"] = stored["optimizer"]
     changes = [
         f"{name} was {stored[name]!r} and is now {now[name]!r}"
         for name in sorted(chosen - open_to_change)
@@ -94,7 +97,7 @@ def _reconcile(config: _C, run: Path, resuming: bool) -> _C:
     remembered = set(record["given"]) | (given if resuming else set())
     return replace(config, given=frozenset(remembered | (given & open_to_change)), **values)
 
-# %% ../../nbs/core/runs.ipynb #86d9aced
+# %% ../../nbs/core/runs.ipynb #1bc2aefc
 def resume_source(config: TrainConfig) -> tuple[Path, int] | None:
     """The run and the step that `config.resume` asks for, unless `save_dir` has taken it over."""
     if not config.resume:
@@ -148,10 +151,13 @@ def _lock(folder: Path) -> FileLock:
 
 @contextmanager
 def claim(config: _C, hardware: Hardware) -> Iterator[_C]:
-    """Hold `save_dir` against other processes, and give the settings to go on with."""
+    """Hold `save_dir` against other processes, and give the settings to go on with.
+
+    Within the block, an error on one rank stops all, and a disk's errors are explained.
+    """
     config = replace(config, save_dir=str(Path(config.save_dir).expanduser()))
     folder = Path(config.save_dir)
-    with ExitStack() as stack:
+    with failing_together(hardware), explaining_disk_errors(), ExitStack() as stack:
         with hardware.together(), explaining_disk_errors():
             try:
                 if hardware.is_main:

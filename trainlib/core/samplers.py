@@ -3,8 +3,9 @@
 # %% auto #0
 __all__ = ['Indices', 'derive_seed', 'Rows', 'BucketSampler', 'cut', 'length_buckets']
 
-# %% ../../nbs/core/samplers.ipynb #5d8593f0
+# %% ../../nbs/core/samplers.ipynb #7fba0e7a
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -37,9 +38,20 @@ class Rows:
         """A seed for each example's own noise, the same however the batch is cut."""
         return [derive_seed(self.seed, self.step, int(index)) for index in self.indices]
 
-# %% ../../nbs/core/samplers.ipynb #5630da95
+# %% ../../nbs/core/samplers.ipynb #5b17fa18
 class BucketSampler:
-    """Batches of one bucket each. Every example appears once an epoch."""
+    """Batches of one bucket each. Every example appears once an epoch.
+
+    `buckets` has a number for each example. With `spill`, leftovers join the next bucket up.
+
+    >>> from torch.utils.data import DataLoader
+    >>> words = ["a", "tall", "b", "long"]
+    >>> sampler = BucketSampler([len(word) for word in words], batch_size=2)
+    >>> sorted(sorted(batch) for batch in DataLoader(words, batch_sampler=sampler))
+    [['a', 'b'], ['long', 'tall']]
+
+    Each pass over it is a new epoch. `rows(step)` gives any update's batch with no iterating.
+    """
 
     def __init__(
         self, buckets: ArrayLike, batch_size: int, seed: int = 0, spill: bool = False
@@ -49,11 +61,22 @@ class BucketSampler:
         ends = np.cumsum(sizes)
         starts = [np.arange(end - n, end, batch_size) for n, end in zip(sizes, ends, strict=True)]
         self._edges = np.append(np.concatenate(starts), len(self.buckets))
-        self._epoch = -1
+        self._epoch = -1  # the one whose order is worked out
+        self._passes = 0
 
     def __len__(self) -> int:
         """The updates in one epoch."""
         return len(self._edges) - 1
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass, counted from 0, as when your own loop resumes."""
+        self._passes = epoch
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """The next epoch's indices, as a `DataLoader` wants them from its `batch_sampler`."""
+        first, self._passes = self._passes * len(self) + 1, self._passes + 1
+        for step in range(first, first + len(self)):
+            yield self.rows(step).indices.tolist()
 
     def rows(self, step: int) -> Rows:
         """The batch of update `step`, counted from 1."""
@@ -67,9 +90,13 @@ class BucketSampler:
         indices = self._order[self._edges[batch] : self._edges[batch + 1]]
         return Rows(indices, int(self.buckets[indices].max()), step, epoch, self.seed)
 
-# %% ../../nbs/core/samplers.ipynb #97d0b172
+# %% ../../nbs/core/samplers.ipynb #bfb65472
 def cut(rows: Rows, size: int, rank: int = 0, ranks: int = 1, fill: bool = False) -> list[Rows]:
-    """This rank's micro-batches, each of at most `size` rows."""
+    """This rank's micro-batches, each of at most `size` rows.
+
+    >>> [piece.indices.tolist() for piece in cut(Rows(np.arange(6)), 2, rank=1, ranks=2)]
+    [[1, 3], [5]]
+    """
     share = rows.indices[rank::ranks]
     pieces = []
     for start in range(0, math.ceil(len(rows) / ranks), size):
@@ -81,6 +108,10 @@ def cut(rows: Rows, size: int, rank: int = 0, ranks: int = 1, fill: bool = False
 
 
 def length_buckets(lengths: ArrayLike, limit: int) -> Indices:
-    """For each length, what to pad it to: 8, 16, 24, 32, 48, 64, 96 and so on, up to `limit`."""
+    """For each length, what to pad it to: 8, 16, 24, 32, 48, 64, 96 and so on, up to `limit`.
+
+    >>> length_buckets([3, 17, 90], limit=92).tolist()
+    [8, 24, 92]
+    """
     sizes = np.array([8, *(base << shift for shift in range(24) for base in (16, 24))])
     return np.minimum(sizes[np.searchsorted(sizes, np.asarray(lengths))], limit)

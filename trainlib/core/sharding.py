@@ -3,8 +3,9 @@
 # %% auto #0
 __all__ = ['check_shardable', 'shard']
 
-# %% ../../nbs/core/sharding.ipynb #3220cde6
+# %% ../../nbs/core/sharding.ipynb #0211748c
 from collections import Counter
+from typing import Any
 
 from torch import nn
 
@@ -13,7 +14,7 @@ from .errors import UserError
 from .hardware import Hardware
 from .task import Task
 
-# %% ../../nbs/core/sharding.ipynb #f574370b
+# %% ../../nbs/core/sharding.ipynb #e7ad2144
 def check_shardable(task: Task, config: TrainConfig, hardware: Hardware) -> None:
     """Refuse the settings and tasks that need whole tensors."""
     conflicts = {
@@ -27,8 +28,8 @@ def check_shardable(task: Task, config: TrainConfig, hardware: Hardware) -> None
         raise UserError(f"fsdp cannot work with {', or with '.join(found)}.")
 
 
-def shard(root: nn.Module, blocks: list[nn.Module], hardware: Hardware) -> None:
-    """Slice each block's weights over the ranks, and then all that is left of `root`."""
+def shard(root: nn.Module, blocks: list[nn.Module], hardware: Hardware) -> Any:
+    """Slice each block's weights over the ranks, then the rest of `root`. Gives the ranks' mesh."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -38,3 +39,4 @@ def shard(root: nn.Module, blocks: list[nn.Module], hardware: Hardware) -> None:
     untied = [block for block in blocks if all(uses[id(w)] == 1 for w in block.parameters())]
     for module in (*untied, root):
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    return mesh

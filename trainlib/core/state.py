@@ -3,29 +3,32 @@
 # %% auto #0
 __all__ = ['Counters', 'Training']
 
-# %% ../../nbs/core/state.ipynb #32439fde
+# %% ../../nbs/core/state.ipynb #830b6932
 import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .checkpoints import Checkpoints
 from .config import TrainConfig
 from .errors import UserError
+from .files import remove_folder
 from .hardware import Hardware
-from .optimizers import Updater
+from .optimizers import Updater, choose_optimizer
 from .passes import Objective, Passes, keep_master_weights
 from .reporting import Reporter
 from .samplers import BucketSampler
 from .schedules import Schedule
+from .shard_files import write_shards
 from .sharding import check_shardable, shard
 from .task import Examples, Task
-from .weights import gathered, laid_out_like, load_weights
+from .weights import gathered, load_weights
 
 # %% ../../nbs/core/state.ipynb #8f27b259
 @dataclass
@@ -52,7 +55,7 @@ class Counters:
         applied = self.step - self.skipped
         return self.loss_sum / applied if applied else math.nan
 
-# %% ../../nbs/core/state.ipynb #a3f37547
+# %% ../../nbs/core/state.ipynb #a56edc99
 class Training:
     """A run in progress."""
 
@@ -61,15 +64,15 @@ class Training:
     ) -> None:
         if not len(train) or (val is not None and not len(val)):
             raise UserError("There are no training or no held-out examples. Give more data.")
-        self.task, self.config, self.train, self.val = task, config, train, val
         self.hardware = Hardware.choose(config, task.fp16_problem)
+        config = replace(config, optimizer=choose_optimizer(task.model, config, self.hardware))
+        self.task, self.config, self.train, self.val = task, config, train, val
         keep_master_weights(task)
         self.objective, self.sharded = Objective(task), config.fsdp and self.hardware.ranks > 1
         if config.fsdp:
             check_shardable(task, config, self.hardware)
         self._whole = deepcopy(task) if self.sharded and self.hardware.is_main else task
-        if self.sharded:
-            shard(self.objective, task.blocks(), self.hardware)
+        self._mesh = shard(self.objective, task.blocks(), self.hardware) if self.sharded else None
         task.to(self.hardware.device)
         task.set_training(True)
         batch = config.examples_per_update
@@ -126,11 +129,16 @@ class Training:
                 "task": self.task.state_dict(),
             }
             average = self.updater.ema.average if self.updater.ema else None
-            parts = self.task.saved_weights(), average, state
+            parts: dict[str, Any] = {"model": self.task.saved_weights(), "average": average}
+            parts["state"] = state
             if self.sharded:
-                parts = gathered(parts, keep=self.hardware.is_main)
+                shards = self.checkpoints.root / ".shards"
+                if self.hardware.is_main:
+                    remove_folder(shards)  # what a killed run has left
+                self.hardware.wait()
+                parts = write_shards(parts, shards) | {"shards": shards}
             if self.hardware.is_main:
-                self.checkpoints.save(self.step, *parts)
+                self.checkpoints.save(self.step, **parts)
             self.saved_step = self.step
 
     @contextmanager
@@ -143,8 +151,9 @@ class Training:
                 self.save()
             raise
 
-    def load_weights(self, step: int, averaged: bool) -> None:
-        weights = self.checkpoints.weights(step, averaged)
+    def load_weights(self, step: int) -> None:
+        """Put into the model the weights that checkpoint `step` would export."""
+        weights = self.checkpoints.weights(step, self._mesh)
         load_weights(self.task.saved_weights(), weights, self.checkpoints.path(step))
 
     def restore(self, step: int, source: Checkpoints) -> None:
@@ -153,14 +162,14 @@ class Training:
             raise UserError(
                 f"The run is at step {step}, past its new length. A length counts from step 0."
             )
-        load_weights(self.task.saved_weights(), source.weights(step), source.path(step))
-        state = source.state(step)
+        weights = source.part(step, "model", self._mesh)
+        load_weights(self.task.saved_weights(), weights, source.path(step))
+        state = source.state(step, self._mesh)
         self.counters, self.saved_step = Counters(**state["counters"]), step
         self.updater.load_state_dict(state["updater"])
         self.task.load_state_dict(state["task"])
         if state["scaler"]:
             self.passes.scaler.load_state_dict(state["scaler"])
         if self.updater.ema:
-            stored = source.weights(step, averaged=True)
-            for name, average in self.updater.ema.average.items():
-                average.copy_(laid_out_like(average, stored[name]))
+            average = source.part(step, "average", self._mesh)
+            load_weights(self.updater.ema.average, average, source.path(step))

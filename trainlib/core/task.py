@@ -52,7 +52,7 @@ def data_fingerprint(train: Examples, val: Examples | None) -> str:
     """What a run records of its data."""
     return train.fingerprint + (val.fingerprint if val else "")
 
-# %% ../../nbs/core/task.ipynb #449d5400
+# %% ../../nbs/core/task.ipynb #f7fbb42e
 class Task(ABC):
     """A model and its loss, and how to judge, preview and export it."""
 
@@ -63,6 +63,13 @@ class Task(ABC):
     fp16_problem: str | None = None  # why this model cannot run in fp16, if it cannot
     fsdp_problem: str | None = None  # what of this task needs whole tensors, if anything
     not_for_muon: tuple[str, ...] = ("head", "router")  # parts of parameter names
+    # For the model card: what the export is, and Python that loads it from a `folder`.
+    description: str = "The weights of a PyTorch module. A tied weight is stored once."
+    loading_code: str = """
+        from safetensors.torch import load_file
+
+        weights = load_file(f"{folder}/model.safetensors")  # for your module's load_state_dict
+    """
 
     @abstractmethod
     def loss(self, batch: Batch) -> Loss: ...

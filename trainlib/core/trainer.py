@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['update', 'fit']
 
-# %% ../../nbs/core/trainer.ipynb #f55489f2
+# %% ../../nbs/core/trainer.ipynb #a0567993
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,13 +13,7 @@ import torch
 
 from .checkpoints import Checkpoints
 from .config import TrainConfig
-from trainlib.core.errors import (
-    Stopped,
-    UserError,
-    explaining_disk_errors,
-    notice,
-    releasing_memory,
-)
+from .errors import Stopped, UserError, notice, releasing_memory
 from .files import read_json
 from .fused import check_fusable, fused_step
 from .hardware import Hardware
@@ -78,7 +72,7 @@ def update(training: Training, stop: bool = False) -> tuple[dict[str, float], bo
     row |= {"grad_norm": float(sums["grad_norm"]), "skipped": counters.skipped}
     return row | task.describe(sums), bool(sums.get("stop", stop))
 
-# %% ../../nbs/core/trainer.ipynb #311e98eb
+# %% ../../nbs/core/trainer.ipynb #85a601d6
 def _loop(training: Training) -> None:
     counters, single, speed = training.counters, training.hardware.ranks == 1, 0.0
     with stop_requests() as asked:
@@ -117,14 +111,23 @@ def fit(
     """Train `task`, or continue the run in `config.save_dir`, and return its summary.
 
     The model is left in evaluation mode, with the weights that were exported.
-    """
-    with releasing_memory(), explaining_disk_errors():
-        with claim(config, Hardware.join(config.device)) as config:
-            summary = _fit(Training(task, config, train, val), reporters)
-        task.set_training(False)
-        return summary
 
-# %% ../../nbs/core/trainer.ipynb #4ef2568b
+    >>> import torch
+    >>> from trainlib.core.config import TrainConfig
+    >>> from trainlib.core.task import Supervised, Tensors
+    >>> inputs = torch.linspace(-1, 1, 64)[:, None]
+    >>> data = Tensors(inputs=inputs, targets=3 * inputs)
+    >>> task = Supervised(torch.nn.Linear(1, 1), torch.nn.functional.mse_loss)
+    >>> config = TrainConfig(save_dir="runs/line", total_steps=100, lr=0.3, progress=False)
+    >>> fit(task, config, data, data)["val_loss"] < 0.01
+    True
+    """
+    with releasing_memory(), claim(config, Hardware.join(config.device)) as config:
+        summary = _fit(Training(task, config, train, val), reporters)
+    task.set_training(False)
+    return summary
+
+# %% ../../nbs/core/trainer.ipynb #93ecff05
 def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
     config, hardware, folder = training.config, training.hardware, training.folder
     data, source = data_fingerprint(training.train, training.val), resume_source(config)
@@ -158,7 +161,7 @@ def _finished(training: Training) -> dict[str, Any]:
     summary = read_json(training.folder / "summary.json")
     _say(training, f"{training.folder.name} has already finished. For a new run, change save_dir.")
     if summary["step"] in training.checkpoints.steps():
-        training.load_weights(summary["step"], averaged=True)
+        training.load_weights(summary["step"])
     else:
         notice("Its checkpoint is gone, so the model in memory is untrained. Load its export/.")
     return summary

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['MAX_LINE', 'sample_path', 'existing', 'files_in', 'open_text', 'numbered_lines', 'hold_out', 'report_skipped']
 
-# %% ../../nbs/data/reading.ipynb #68e85bce
+# %% ../../nbs/data/reading.ipynb #59930179
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from typing import TextIO
 import numpy as np
 
 import trainlib
-from ..core.errors import UserError, notice
+from ..core.errors import UserError, is_main_process, notice
 from ..core.samplers import Indices
 
 # %% ../../nbs/data/reading.ipynb #ae50cf51
@@ -79,7 +79,7 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
                 )
             yield number, line
 
-# %% ../../nbs/data/reading.ipynb #0de07321
+# %% ../../nbs/data/reading.ipynb #8724293d
 def hold_out(count: int, share: float, split_seed: int) -> tuple[Indices, Indices]:
     """The indices to train on and to hold out, each in order and neither empty."""
     if count < 2:
@@ -93,7 +93,7 @@ def hold_out(count: int, share: float, split_seed: int) -> tuple[Indices, Indice
 
 def report_skipped(reasons: Sequence[str], listing: Path) -> None:
     """Count what was left out, show the first few, and list all of it in a file."""
-    if reasons:
+    if reasons and is_main_process():
         listing.write_text("".join(f"{reason}\n" for reason in reasons), encoding="utf-8")
         shown = "".join(f"\n  {reason}" for reason in reasons[:3])
         notice(f"Skipped {len(reasons)}, listed in the run's {listing.name}:{shown}")
