@@ -115,11 +115,11 @@ def hub(monkeypatch, tmp_path):
 )
 def test_one_form_of_the_weights_is_gathered(hub, capsys, wanted, others):
     hub["some/model"] = [*others.split(), *wanted.split()]
-    assert main(["gather", "seq2seq", "models", "--base_model", "some/model"]) == 0
+    assert main(["gather", "seq2seq", "models", "--preset=smoke", "--base_model=some/model"]) == 0
     assert files_under(Path("models/some/model")) == sorted(wanted.split())
     printed = capsys.readouterr().out
     assert "HF_HUB_CACHE=" in printed and "HF_HUB_OFFLINE=1" in printed
-    assert "trainlib train seq2seq --base_model some/model" in printed
+    assert "trainlib train seq2seq --preset=smoke --base_model=some/model" in printed
 
 
 def test_no_preset_gathers_for_a_server_with_or_without_a_gpu(hub, monkeypatch):
@@ -132,14 +132,14 @@ def test_no_preset_gathers_for_a_server_with_or_without_a_gpu(hub, monkeypatch):
 
 
 def test_a_missing_model_is_an_error_and_a_path_is_only_mentioned(hub, monkeypatch, capsys):
-    names = ["no/such", "only/gguf", "here", "/on/the/server", "some/model"]
+    names = ["no/such", "only/gguf", "here", "/on/the/server", "tokenizer.json", "some/model"]
     monkeypatch.setattr(Seq2SeqConfig, "pretrained_names", lambda self: names)
     hub |= {"only/gguf": ["model.gguf"], "some/model": ["config.json"]}
     Path("here").mkdir()
     assert main(["gather", "seq2seq", "models"]) == 2
     printed, error = capsys.readouterr()
     assert re.findall(r"Cannot fetch (\S+):", error) == names[:2] and "stays in models" in error
-    assert re.findall(r"(\S+) is a path", printed) == names[2:4]
+    assert re.findall(r"(\S+) is a path", printed) == names[2:5]
     assert files_under(Path("models")) == ["some/model/config.json"]
 
 
@@ -179,6 +179,10 @@ def run_offline(models, *words):
 def test_flan_t5_trains_offline_from_a_zipped_copy(tmp_path):
     gathered, copy = tmp_path / "gathered", tmp_path / "on the server"
     flags = ["--preset", "smoke", "--base_model", "google/flan-t5-small", "--total_steps", "2"]
+    Path(tmp_path, "pairs.csv").write_text(
+        "text,target\n" + "".join(f"count {n},number {n}\n" for n in range(40))
+    )
+    flags += ["--data_path", "pairs.csv"]
     assert main(["gather", "seq2seq", str(gathered), *flags]) == 0
     assert not any(path.is_symlink() for path in gathered.rglob("*"))
     large = [path.name for path in gathered.rglob("*") if path.stat().st_size > 1e7]

@@ -37,7 +37,10 @@ def _wanted(listing: Sequence[str]) -> list[str]:
             chosen += next(filter(None, (_matching(form, files) for form in _WEIGHTS)), [])
     return chosen
 
-# %% ../nbs/offline.ipynb #4fe76826
+# %% ../nbs/offline.ipynb #a5a7136e
+_FILES = (".json", ".safetensors", ".pt", ".pt2", ".pth")  # never a name on the Hub
+
+
 def _download(name: str, folder: Path) -> None:
     files = _wanted(huggingface_hub.list_repo_files(name))
     if not files:
@@ -52,7 +55,7 @@ def _download(name: str, folder: Path) -> None:
 
 def _is_path(name: str) -> bool:
     try:
-        return Path(locate(name)).exists()
+        return Path(locate(name)).exists() or name.endswith(_FILES)
     except UserError:  # a path that may exist only on the server
         return True
 
