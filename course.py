@@ -4,6 +4,7 @@ python course.py train [-p NAME VALUE ...]   train lesson 02's GPT through paper
 python course.py test [--slow]               run every check
 python course.py lab                         open JupyterLab on the course map
 python course.py refresh [NOTEBOOK ...]      run notebooks and store their outputs
+python course.py site                        build the course as a website in _docs; needs Quarto
 """
 
 import hashlib
@@ -23,6 +24,7 @@ COMMANDS = {
     "test": [ROOT / "scripts" / "check.py"],
     "lab": ["-m", "jupyterlab", f"--ServerApp.root_dir={ROOT}", ROOT / "nbs" / "index.ipynb"],
     "refresh": [ROOT / "scripts" / "refresh.py"],
+    "site": [ROOT / "scripts" / "build_site.py"],
 }
 
 
