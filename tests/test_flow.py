@@ -19,7 +19,7 @@ from trainlib.core.losses import MedianBalancer
 from trainlib.core.reporting import read_log
 from trainlib.data.tokenizers import ASSISTANT, END
 from trainlib.models.flow import euler_path, guided, timestep
-from trainlib.models.flow_parts import DEFAULT_TEXT_ENCODER
+from trainlib.models.flow_parts import _DEFAULT_TEXT_ENCODER
 from trainlib.models.text_encoder import (
     caption_tokens,
     load_text_encoder,
@@ -89,8 +89,8 @@ def test_conditioning_is_the_usual_one(tmp_path):
 
 @pytest.mark.slow
 def test_conditioning_with_a_real_chat_model(tmp_path):
-    assert_conditioning_is_the_usual_one(tmp_path, *load_text_encoder(DEFAULT_TEXT_ENCODER))
-    assert json.loads((tmp_path / "conditioning.json").read_text())["name"] == DEFAULT_TEXT_ENCODER
+    assert_conditioning_is_the_usual_one(tmp_path, *load_text_encoder(_DEFAULT_TEXT_ENCODER))
+    assert json.loads((tmp_path / "conditioning.json").read_text())["name"] == _DEFAULT_TEXT_ENCODER
     assert not (tmp_path / "text_encoder").exists()
 
 
@@ -249,10 +249,64 @@ def test_full_preset_previews_through_each_epoch(theirs, tmp_path):
     assert len(list((tmp_path / "samples").glob("step_??????.png"))) == 5
 
 
+def test_the_cards_code_paints_what_generate_does(run, theirs, tmp_path):
+    foreign = train(tmp_path / "foreign", negative_prompt="low quality", **theirs)
+    for folder in (run, foreign):
+        found = {"folder": str(folder / "export")}
+        exec(FlowRecipe.load(folder).loading_code, found)
+        api.generate(folder, "red heart", out=tmp_path / "a.png", seed=0, device="cpu")
+        assert np.allclose(found["picture"], Image.open(tmp_path / "a.png"), atol=1)
+
+
+def test_pretrained_names_are_what_a_run_loads(tmp_path):
+    def names(preset, **fields):
+        return FlowConfig.from_preset(preset, **fields).pretrained_names()
+
+    assert names("cpu") == names("gpu") == [_DEFAULT_TEXT_ENCODER]
+    assert names("smoke") == names("cpu", from_config=True, base_model="their/unet") == []
+    parts = {"vae_path": "their/vae", "text_encoder_path": "their/llm", "tokenizer_path": "words"}
+    assert names("full", base_model="their/unet", **parts) == ["their/unet", *parts.values()]
+    (tmp_path / "conditioning.json").write_text('{"name": "their/llm"}')
+    assert names("cpu", base_model=tmp_path) == [str(tmp_path), "their/llm"]
+
+
+def test_a_changed_latent_stops_a_resume(theirs, tmp_path):
+    values = np.zeros((300, 4, 2, 2), np.float32)
+
+    def save():
+        shutil.rmtree(tmp_path / "data", ignore_errors=True)
+        Dataset.from_dict({"vae": values, "text": ["a"] * 300}).save_to_disk(tmp_path / "data")
+
+    save()
+    fields = theirs | {"data_path": tmp_path / "data"}
+    train(tmp_path / "run", total_steps=1, **fields)
+    values[2, 0, 0, 0] = 1
+    save()
+    with pytest.raises(UserError, match="is not what"):
+        train(tmp_path / "more", resume=tmp_path / "run", **fields)
+
+
+def test_markup_in_captions_stays_text(theirs, tmp_path):
+    captions = ["=1+1", "$x^$", "<b>bold", "../../b"]
+    (folder := tmp_path / "мои фото").mkdir()
+    for number, caption in enumerate(captions):
+        Image.effect_noise((16, 16), 50).save(folder / f"{number}.png")
+        (folder / f"{number}.txt").write_text(caption)
+    fields = {"data_path": folder, "val_path": folder, "vae_path": theirs["vae_path"]}
+    run = train(tmp_path / "run", total_steps=1, preview_every=1, preview_pictures=4, **fields)
+    [shown] = json.loads((run / "samples/step_000000_captions.json").read_text())
+    assert sorted(shown) == sorted(captions)
+    assert all(file.name.startswith("step_00000") for file in (run / "samples").iterdir())
+    assert {file.name for file in tmp_path.iterdir()} == {"мои фото", "run"}
+
+
 def test_latents_without_a_vae_train_but_do_not_paint(theirs, tmp_path, capsys):
     train(tmp_path, data_path=theirs["data_path"], preview_every=2)
     assert "No previews" in capsys.readouterr().out
     assert api.evaluate(tmp_path, theirs["data_path"])["val_loss"] > 0
+    found = {"folder": str(tmp_path / "export")}
+    exec(FlowRecipe.load(tmp_path).loading_code, found)
+    assert found["latent"].shape[:2] == (1, 4) and "picture" not in found
     with pytest.raises(UserError, match="vae_path"):
         api.generate(tmp_path, "a heart", out=tmp_path / "a.png")
 

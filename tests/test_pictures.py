@@ -1,6 +1,7 @@
 """Reading pictures, captions and latents, and sorting them into buckets."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 
 from trainlib.core.errors import UserError
 from trainlib.core.samplers import Rows
+from trainlib.data import latents as latents_module
 from trainlib.data import pictures as pictures_module
 from trainlib.data.captions import clean_caption
 from trainlib.data.emoji import COLOURED_SHAPES, UNSEEN
@@ -90,7 +92,7 @@ def test_every_mode_becomes_rgb(tmp_path, name, picture, options, colour):
 
 
 def test_broken_and_uncaptioned_pictures_are_listed(tmp_path, monkeypatch):
-    monkeypatch.setattr(pictures_module, "MAX_PIXELS", 5000)
+    monkeypatch.setattr(pictures_module, "_MAX_PIXELS", 5000)
     put(tmp_path, "good.png")
     put(tmp_path, "bare.png", caption=None)
     put(tmp_path, "blank.png", caption="\n")
@@ -104,7 +106,14 @@ def test_broken_and_uncaptioned_pictures_are_listed(tmp_path, monkeypatch):
     assert names == ["bare", "blank", "cut", "huge", "words"]
 
 
-@pytest.mark.parametrize("form", ["txt", "csv", "jsonl"])
+def test_a_huge_picture_is_refused_by_its_header(tmp_path):
+    put(tmp_path, "good.png")
+    huge = put(tmp_path, "huge.png", picture=Image.new("1", (9000, 9000)))
+    huge.write_bytes(huge.read_bytes()[:100])  # decoding it would fail for another reason
+    assert read(tmp_path).skipped == ["huge.png: cannot be read (more than 80,000,000 pixels)"]
+
+
+@pytest.mark.parametrize("form", ["txt", "csv", "tsv", "jsonl"])
 def test_untidy_folders_give_the_same_examples(tmp_path, form):
     rows = {"a b.PNG": "кот, $5", "папка/c.png": "=1+1"}
     for name in (*rows, ".ipynb_checkpoints/d.png"):
@@ -113,6 +122,7 @@ def test_untidy_folders_give_the_same_examples(tmp_path, form):
     files = {
         "txt": {name[:-3] + "TXT": f"{text}\n\n" for name, text in rows.items()},
         "csv": {"Metadata.CSV": "Text;File_Name\nкот, $5;./a b.PNG\n\n=1+1;папка\\c.png\n"},
+        "tsv": {"metadata.tsv": "My cats\nfile_name\ttext\na b.PNG\tкот, $5\nпапка/c.png\t=1+1"},
         "jsonl": {
             "metadata.jsonl": "\n".join(
                 json.dumps({"file_name": name, "text": text}) for name, text in rows.items()
@@ -134,6 +144,12 @@ def test_bad_folders_are_refused(tmp_path):
         read(put(tmp_path, "a.png"))
     (tmp_path / "a.txt").write_bytes("café".encode("cp1252"))
     with pytest.raises(UserError, match=r"a\.txt, line 1.*UTF-8"):
+        read(tmp_path)
+    (tmp_path / "a.txt").write_text("x" * 1_000_001)
+    with pytest.raises(UserError, match=r"a\.txt, line 1: longer than 1,000,000"):
+        read(tmp_path)
+    (tmp_path / "metadata.csv").write_text("file_name,text\na.png,café", encoding="utf-16")
+    with pytest.raises(UserError, match=r"metadata\.csv, line 1.*UTF-8"):
         read(tmp_path)
 
 
@@ -157,6 +173,8 @@ def test_caption_rules():
     assert clean_caption("Zero gravity selfie", openings, "zero") == ""
     assert clean_caption(".Zero gravity selfie", openings, "zero") == "Zero gravity selfie"
     assert clean_caption("The image shows a cat", openings) == "a cat"
+    assert clean_caption("The\xa0image shows a\xa0cat", openings) == "a cat"
+    assert clean_caption("../up", openings) == "../up" and clean_caption(".") == ""
     assert clean_caption("A sign: The image shows ", openings) == "A sign: The image shows"
 
 
@@ -190,10 +208,10 @@ def test_prepared_latents_in_each_form(tmp_path, form):
         DatasetDict(train=data).save_to_disk(tmp_path)
     else:
         data.save_to_disk(tmp_path, num_shards=2)
-    whole = read_latents(tmp_path)
+    whole = read_latents(tmp_path, tmp_path / ".cache")
     assert whole.skipped == ["row 5: no caption"]
     assert all(torch.equal(whole.tensor(row), made[row]) for row in range(5))
-    part = read_latents(tmp_path, limit=4, exclude=["y/"])
+    part = read_latents(tmp_path, tmp_path / ".cache", limit=4, exclude=["y/"])
     assert part.captions == ["a", "c", "d"] and torch.equal(part.tensor(2), made[3])
 
 
@@ -203,8 +221,26 @@ def test_indexing_reads_a_fixed_number_of_latents(tmp_path, monkeypatch):
     )
     reads = []
     monkeypatch.setattr(Latents, "tensor", lambda _, row: reads.append(row) or torch.ones(1))
-    assert len(NoisyLatents(read_latents(tmp_path), dict).buckets()) == 5000
-    assert len(reads) == 64  # for the fingerprint
+    assert len(NoisyLatents(read_latents(tmp_path, tmp_path / ".cache"), dict).buckets()) == 5000
+    assert len(reads) == 64  # to check their shapes
+
+
+def test_the_fingerprint_covers_every_latent_and_is_worked_out_once(tmp_path, monkeypatch):
+    values, data, cache = np.ones((5000, 1, 1, 1)), tmp_path / "data", tmp_path / "cache"
+
+    def save(**options):
+        shutil.rmtree(data, ignore_errors=True)
+        Dataset.from_dict({"vae": values, "text": ["a"] * 5000}).save_to_disk(data, **options)
+        return read_latents(data, cache).fingerprint
+
+    before = save()
+    assert save(num_shards=3) == before
+    assert read_latents(shutil.copytree(data, tmp_path / "копия 1"), cache).fingerprint == before
+    values[1234] = 2
+    after = save(num_shards=3)
+    assert after != before
+    monkeypatch.setattr(latents_module, "_hash_numbers", lambda *_: pytest.fail("read again"))
+    assert read_latents(data, cache).fingerprint == after
 
 
 @pytest.mark.parametrize(
@@ -221,7 +257,7 @@ def test_indexing_reads_a_fixed_number_of_latents(tmp_path, monkeypatch):
 def test_bad_latents_are_refused(tmp_path, columns, message):
     Dataset.from_dict(columns).save_to_disk(tmp_path)
     with pytest.raises(UserError, match=message):
-        read_latents(tmp_path)
+        read_latents(tmp_path, tmp_path / ".cache")
 
 
 def test_noise_belongs_to_the_example_and_evaluation_keeps_captions(tmp_path):
@@ -230,7 +266,10 @@ def test_noise_belongs_to_the_example_and_evaluation_keeps_captions(tmp_path):
     def text(captions):
         return {"kept": torch.tensor([len(caption) for caption in captions]).float()}
 
-    examples, everyone = NoisyLatents(read_latents(tmp_path), text, 0.75), np.arange(200)
+    examples, everyone = (
+        NoisyLatents(read_latents(tmp_path, tmp_path / ".cache"), text, 0.75),
+        np.arange(200),
+    )
     whole, alone = (examples.batch(Rows(rows, step=3)) for rows in (everyone, everyone[7:8]))
     assert all(torch.equal(whole[name][7:8], alone[name]) for name in whole)
     assert 0.15 < whole["kept"].mean() < 0.35

@@ -12,7 +12,7 @@ import torch
 from trainlib.core.errors import UserError
 from trainlib.core.losses import IGNORE
 from trainlib.core.samplers import BucketSampler
-from trainlib.data.audio import read_audio
+from trainlib.data.audio import _read_audio
 from trainlib.data.recordings import (
     Alphabet,
     read_recordings,
@@ -33,10 +33,17 @@ def tone(hertz, rate, seconds=1.0):
 def test_any_file_becomes_mono_with_its_duration_and_pitch(tmp_path, rate, suffix):
     file = tmp_path / f"тон 1.{suffix}"
     soundfile.write(file, np.stack([np.zeros(rate), tone(440, rate)], 1), rate)
-    wave = read_audio(file, 16_000)
+    wave = _read_audio(file, 16_000)
     assert wave.shape == (16_000,)
     assert torch.fft.rfft(wave).abs().argmax() == 440
     assert wave.std() == pytest.approx(0.15 / 2**0.5, rel=0.1)
+
+
+def test_a_long_clip_is_refused_by_its_header(tmp_path, monkeypatch):
+    soundfile.write(tmp_path / "long.flac", np.zeros(601 * 1000), 1000)
+    monkeypatch.delattr(soundfile.SoundFile, "read")
+    with pytest.raises(UserError, match=r"long\.flac lasts 601\.0 s, over 600 s"):
+        _read_audio(tmp_path / "long.flac")
 
 
 @pytest.fixture
@@ -44,6 +51,8 @@ def folder(tmp_path):
     (tmp_path / "wavs").mkdir()
     for name in "ab":
         soundfile.write(tmp_path / "wavs" / f"{name}.wav", tone(200, 8000), 8000)
+    for stray in (".DS_Store", "._metadata.csv", "wavs/Thumbs.db"):
+        (tmp_path / stray).write_bytes(b"\0\xff")
     return tmp_path
 
 
@@ -57,6 +66,7 @@ def read(folder, table):
     [
         'file_name,text\nwavs/a.wav,"""Oui"", café"\nwavs/b.wav,два | 2\n',
         'Text;File Name\n\n"""Oui"",  cafe\u0301";wavs\\a.wav\nдва | 2; wavs/b.wav\n;\n',
+        'My clips\n\nfile_name\ttext\nwavs/a.wav\t"Oui", café\nwavs/b.wav\tдва | 2\n',
     ],
 )
 def test_tables_as_people_save_them(folder, table):
@@ -86,6 +96,9 @@ def test_ljspeech_uses_the_spelled_out_text_and_keeps_quotes(folder):
         ("a|x\nb||\n", "metadata.csv, line 2: b.wav has an empty"),
         ("file,words\nwavs/a.wav,x\n", "columns file_name, text"),
         ("file_name,text\n", "lists no recordings"),
+        ("My clips\na|x\n", "first line is 'My clips'"),
+        ("file_name,text\nwavs/a.wav,café\n".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a|café\n".encode("utf-16"), "line 1: this is not UTF-8"),
     ],
 )
 def test_a_bad_row_is_named(folder, table, message):

@@ -15,10 +15,13 @@ from safetensors.torch import load_file
 from trainlib import api
 from trainlib.cli import main
 from trainlib.core.errors import UserError
+from trainlib.core.passes import load_batch
+from trainlib.core.samplers import Rows
 from trainlib.data.reading import sample_path
 from trainlib.data.shards import write_shards
 from trainlib.models.codec import MelCodec
 from trainlib.models.speech import SpeechModel, SpeechShape
+from trainlib.models.transcription import DEFAULT_LISTENER
 from trainlib.recipes.tts import TTSConfig, TTSRecipe
 
 
@@ -214,6 +217,62 @@ def test_an_own_codec_is_imported_only_when_it_is_passed(shards, tmp_path, monke
     api.generate(run, text_ids=[1, 2], codec="own_codec:Codec", out="a.wav")
     assert soundfile.info("a.wav").samplerate == 8000
     del sys.modules["own_codec"]
+
+
+def test_the_cards_code_speaks_from_text_and_from_ids(run, shard_run):
+    for folder, result in ((run, "wave"), (shard_run, "codes")):
+        found = {"folder": str(folder / "export")}
+        exec(TTSRecipe.load(folder).loading_code, found)
+        assert found[result].numel() > 0
+
+
+def test_pretrained_names_are_what_a_run_and_its_lesson_load():
+    def names(preset, **fields):
+        return TTSConfig.from_preset(preset, **fields).pretrained_names()
+
+    assert names("cpu") == names("gpu") == [DEFAULT_LISTENER]
+    assert names("smoke") == names("full") == names("cpu", from_config=True) == []
+    assert names("cpu", data_path="mine", codec="kyutai/mimi") == ["kyutai/mimi"]
+    assert names("full", data_path="mine", codec="own:Codec", base_model="run") == ["run"]
+
+
+def test_markup_in_texts_and_speakers_stays_text(tmp_path):
+    text, data = "=$x^$ <b> ../a", tmp_path / "мои клипы"
+    data.mkdir()
+    table = make_recordings(data, {"en": "one two three"}) / "metadata.csv"
+    table.write_text(table.read_text().replace("one", text).replace(",en", f",{text}"))
+    train(data, tmp_path / "run", preview_every=2, preview_prompt=text)
+    previews = {file.name for file in (tmp_path / "run/samples").iterdir()}
+    assert previews == {f"step_00000{step}.{end}" for step in "02" for end in ("png", "wav")}
+    front_end = TTSRecipe.load(tmp_path / "run").synthesizer.front_end
+    assert list(front_end.voices) == [text]
+    assert front_end.alphabet.decode(front_end.text_ids(text)) == text
+    api.generate(tmp_path / "run", text, speaker=text, out=tmp_path / "a.wav")
+    assert {file.name for file in tmp_path.iterdir()} == {"мои клипы", "run", "a.wav"}
+
+
+def test_compiled_blocks_give_the_same_loss_in_two_graphs_a_bucket(shard_run, shards):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    assets = shard_run / "assets"
+    recipe = TTSRecipe(TTSConfig.from_preset("smoke", data_path=shards, dropout=0), assets)
+    examples, counter = recipe.data()[0], CompileCounterWithBackend("aot_eager")
+    buckets, cpu = examples.buckets(), torch.device("cpu")
+    batches = [
+        load_batch(examples, Rows(np.flatnonzero(buckets == bucket)[[row, row]], bucket), cpu)
+        for bucket in np.unique(buckets)[-2:].tolist()
+        for row in (0, -1)
+    ]
+    recipe.set_training(True)
+    expected = [recipe.loss(batch).total.item() for batch in batches]
+    torch.compiler.reset()
+    for block in recipe.to_compile():
+        block.compile(backend=counter, dynamic=False, fullgraph=True)
+    losses = [recipe.loss(batch).total for batch in batches]
+    sum(losses).backward()
+    assert [loss.item() for loss in losses] == pytest.approx(expected, rel=1e-5)
+    assert 3 <= counter.frame_count <= 4  # the two buckets may share the width of their texts
+    torch.compiler.reset()
 
 
 def test_full_is_the_reference_size():

@@ -6,15 +6,14 @@ __all__ = ['clean_caption']
 # %% ../../nbs/data/captions.ipynb #1e59fc1c
 from collections.abc import Sequence
 
-# %% ../../nbs/data/captions.ipynb #c6ee0d6e
+# %% ../../nbs/data/captions.ipynb #cfa5d2b6
 def clean_caption(caption: str, openings: Sequence[str] = (), uncaptioned_word: str = "") -> str:
-    """The caption without a stock opening. One that starts with "." loses that and nothing else."""
-    caption = caption.strip()
-    if caption.startswith("."):
+    """The caption without a stock opening. One that starts with a single "." loses only that."""
+    caption = caption.replace("\xa0", " ").strip()  # text copied from web pages has such spaces
+    if caption.startswith(".") and not caption.startswith(".."):
         return caption[1:].lstrip()
-    if uncaptioned_word and caption.casefold().split(maxsplit=1)[:1] == [
-        uncaptioned_word.casefold()
-    ]:
+    first_word = caption.casefold().split(maxsplit=1)[:1]
+    if uncaptioned_word and first_word == [uncaptioned_word.casefold()]:
         return ""
     for opening in openings:
         if caption[: len(opening)].casefold() == opening.casefold():

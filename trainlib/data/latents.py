@@ -3,10 +3,11 @@
 # %% auto #0
 __all__ = ['Latents', 'is_prepared', 'read_latents', 'encode_pictures', 'NoisyLatents']
 
-# %% ../../nbs/data/latents.ipynb #1309f062
+# %% ../../nbs/data/latents.ipynb #900d28f8
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,18 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UserError
-from ..core.files import cached, fingerprint
+from ..core.files import cached, fingerprint, read_json, write_json
 from ..core.samplers import Indices, Rows
 from ..core.task import Batch, Examples
 from .pictures import Pictures
+from .reading import files_in
 from .resolutions import size_buckets
 from ..models.flow import draw_time, velocity_pair
 from ..models.text_encoder import visiting
 from ..models.unet import load_part
 from ..models.vae import encode_pixels
 
-# %% ../../nbs/data/latents.ipynb #ed9505ca
+# %% ../../nbs/data/latents.ipynb #00046ec9
 def _is_list(array: Any) -> bool:
     return hasattr(array.type, "value_type")
 
@@ -46,6 +48,14 @@ def _shapes(array: Any) -> Indices:
     return np.array(lengths, dtype=np.int64).reshape(len(lengths), len(at)).T
 
 
+def _numbers(array: Any) -> Any:
+    """All that is in some nested lists, as one flat NumPy array."""
+    array = getattr(array, "storage", array)
+    while _is_list(array):
+        array = array.flatten()
+    return array.to_numpy(zero_copy_only=False)
+
+
 @dataclass(frozen=True)
 class Latents:
     """Some rows of a column of latents, with their shapes and captions."""
@@ -62,23 +72,34 @@ class Latents:
 
     def tensor(self, index: int) -> Tensor:
         [array] = self.column.slice(self.rows[index], 1).chunks[-1:]
-        shape, array = _shapes(array)[0].tolist(), getattr(array, "storage", array)
-        while _is_list(array):
-            array = array.flatten()
-        if shape[-3:] != self.shapes[index].tolist() or len(array) != np.prod(shape[-3:]):
+        shape, values = _shapes(array)[0].tolist(), _numbers(array)
+        if shape[-3:] != self.shapes[index].tolist() or len(values) != np.prod(shape[-3:]):
             raise UserError(
-                f"The latent in row {self.rows[index]} is {shape} with {len(array)} numbers, where "
-                f"{self.shapes[index].tolist()} was expected. Mend it, or its width and height."
+                f"The latent in row {self.rows[index]} is {shape} with {len(values)} numbers, not "
+                f"{self.shapes[index].tolist()}. Mend it, or its width and height."
             )
-        values = array.to_numpy(zero_copy_only=False).astype(np.float32)
-        return torch.from_numpy(values).view(shape[-3:])
+        return torch.from_numpy(values.astype(np.float32)).view(shape[-3:])
 
     def take(self, indices: Indices) -> "Latents":
         captions = [self.captions[index] for index in indices]
         name = fingerprint((), self.fingerprint, indices.tolist())
         return Latents(self.column, self.rows[indices], self.shapes[indices], captions, name)
 
-# %% ../../nbs/data/latents.ipynb #7d21089b
+# %% ../../nbs/data/latents.ipynb #73297bb5
+def _hash_numbers(column: Any, folder: Path) -> None:
+    digest = hashlib.sha256()
+    for chunk in column.chunks:
+        digest.update(_numbers(chunk))
+    write_json(folder / "digest.json", digest.hexdigest())
+
+
+def _digest(path: Path, column: Any, cache: Path) -> str:
+    states = {str(file.resolve()): file.stat() for file in files_in(path, (".arrow", ".json"))}
+    stamps = {name: (s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states.items()}
+    name = f"digest-{fingerprint((), stamps, len(column))}"
+    return read_json(cached(cache, name, partial(_hash_numbers, column)) / "digest.json")
+
+# %% ../../nbs/data/latents.ipynb #c5e4f652
 def is_prepared(path: Path) -> bool:
     """Whether `save_to_disk` wrote this folder."""
     return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
@@ -110,7 +131,9 @@ def _table_shapes(table: Any) -> Indices:
     return np.concatenate([_shapes(column.slice(row, 1).chunks[-1]) for row in firsts])[groups]
 
 
-def read_latents(path: Path, limit: int | None = None, exclude: Sequence[str] = ()) -> Latents:
+def read_latents(
+    path: Path, cache: Path, limit: int | None = None, exclude: Sequence[str] = ()
+) -> Latents:
     """The first `limit` rows of a prepared dataset, less those whose path starts with `exclude`."""
     table = _open(path, bool(exclude)).slice(0, limit)
     texts, kept, skipped = table["text"].to_pylist(), [], []
@@ -134,11 +157,12 @@ def read_latents(path: Path, limit: int | None = None, exclude: Sequence[str] = 
             f"{path}, row {rows[first]}: 'vae' has the shape {shapes[first].tolist()}. Every "
             "latent must be channels x height x width, with the same channels."
         )
-    latents = Latents(table["vae"], rows, shapes, [texts[row] for row in kept], "")
-    digest = hashlib.sha256(rows.tobytes() + shapes.tobytes())
+    layout = hashlib.sha256(rows.tobytes() + shapes.tobytes()).hexdigest()
+    name = fingerprint((), layout, _digest(path, table["vae"], cache))
+    latents = Latents(table["vae"], rows, shapes, [texts[row] for row in kept], name, skipped)
     for index in np.unique(np.linspace(0, len(rows) - 1, 64).astype(int)):
-        digest.update(latents.tensor(index).numpy().tobytes())
-    return Latents(latents.column, rows, shapes, latents.captions, digest.hexdigest(), skipped)
+        latents.tensor(index)  # so that a wrong width or height is refused before training
+    return latents
 
 # %% ../../nbs/data/latents.ipynb #ca3278a5
 def _nested(latent: Tensor) -> Any:

@@ -38,7 +38,7 @@ class PictureFields(RecipeConfig):
     )
     uncaptioned_word: str = option("", "a first word that marks a picture as having no caption")
 
-# %% ../../nbs/data/picture_sets.ipynb #e619cc01
+# %% ../../nbs/data/picture_sets.ipynb #9bc6e613
 PictureSet = Pictures | Latents
 
 
@@ -48,7 +48,7 @@ def read_set(
     """What lies at `path`, or else the sample, with tidy captions."""
     found: PictureSet
     if path and is_prepared(existing(path)):
-        found = read_latents(existing(path), limit, config.exclude_prefixes)
+        found = read_latents(existing(path), config.cache, limit, config.exclude_prefixes)
     else:
         folder, listed = list_pictures(Path(path)) if path else list_emoji(config.sample_pictures)
         listed = [row for row in listed[:limit] if not row[0].startswith(config.exclude_prefixes)]

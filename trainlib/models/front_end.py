@@ -25,7 +25,7 @@ from .mel import MEL_RATE
 from .other_codecs import PretrainedCodec, load_codec
 from .speaker import SpeakerEncoder
 
-# %% ../../nbs/models/front_end.ipynb #de5a4233
+# %% ../../nbs/models/front_end.ipynb #0bbdea24
 @dataclass
 class FrontEnd:
     """What turns text, voices and sound into a speech model's numbers."""
@@ -82,10 +82,8 @@ class FrontEnd:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        record, encoder = (
-            read_json(folder / "front_end.json"),
-            folder / "speaker_encoder.safetensors",
-        )
+        record = read_json(folder / "front_end.json")
+        encoder = folder / "speaker_encoder.safetensors"
         return cls(
             Alphabet(record["characters"]) if record["characters"] else None,
             load_codec(folder / "codec", record["n_codebooks"]) if record["n_codebooks"] else None,

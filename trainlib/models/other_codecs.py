@@ -18,7 +18,7 @@ from ..core.errors import UserError
 from ..core.pretrained import locate, pretrained, quietly
 from .codec import MelCodec
 
-# %% ../../nbs/models/other_codecs.ipynb #ae3d2589
+# %% ../../nbs/models/other_codecs.ipynb #38626157
 class PretrainedCodec:
     """transformers' Encodec, Mimi or DAC, with its first `n_codebooks`; by default up to 8."""
 
@@ -26,15 +26,12 @@ class PretrainedCodec:
         from transformers import AutoConfig, AutoModel
 
         config = pretrained(AutoConfig, name)
-        self.kind, self.sample_rate = (
-            config.model_type,
-            config.sampling_rate if _is_codec(config) else 0,
-        )
-        if not self.sample_rate:
+        if not _is_codec(config):
             raise UserError(
                 f"{name} cannot be the codec. Use Mimi, DAC, or a mono Encodec that neither cuts "
                 "nor rescales its input, such as facebook/encodec_24khz."
             )
+        self.kind, self.sample_rate = config.model_type, config.sampling_rate
         most = config.n_codebooks if self.kind == "dac" else config.num_quantizers
         if n_codebooks and n_codebooks > most:
             raise UserError(f"{name} has {most} codebooks, not {n_codebooks}. Lower n_codebooks.")

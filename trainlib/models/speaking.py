@@ -17,7 +17,7 @@ from .attention import KVCache
 from .sampling import Sampling
 from .speech import CrossAttention, SpeechModel, teacher_forcing
 
-# %% ../../nbs/models/speaking.ipynb #c5e7cd59
+# %% ../../nbs/models/speaking.ipynb #8a84f1e0
 class Spoken(NamedTuple):
     """One generated utterance."""
 
@@ -38,10 +38,8 @@ def generate_codes(
     shape, device = model.shape, model.code_embedding.weight.device
     padded = pad_sequence([torch.tensor(ids) for ids in texts], True, -1)
     text = model.encode(padded.to(device), speakers.to(device))
-    caches, delays = (
-        [(KVCache(), KVCache()) for _ in model.decoder],
-        torch.arange(shape.n_codebooks),
-    )
+    caches = [(KVCache(), KVCache()) for _ in model.decoder]
+    delays = torch.arange(shape.n_codebooks)
     frames = torch.full((len(texts),), max_frames or shape.max_frames)
     stopped = torch.zeros(len(texts), dtype=torch.bool)
     steps = [torch.full((len(texts), shape.n_codebooks), shape.start)]

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['FlowConfig', 'FlowRecipe']
 
-# %% ../../nbs/07_text_to_image.ipynb #13fbfaec
+# %% ../../nbs/07_text_to_image.ipynb #ddcbf66f
 import math
 import shutil
 from dataclasses import asdict, dataclass
@@ -29,6 +29,7 @@ from ..data.latents import Latents, NoisyLatents, encode_pictures
 from ..data.picture_sets import PictureSet, read_set, split_set
 from ..data.pictures import Pictures, to_image
 from ..data.reading import report_skipped
+from ..models.flow_card import painting_code
 from ..models.flow_parts import PartFields, build_unet, load_base, prepare_parts
 from ..models.painter import Brush, Painter, write_previews
 from ..models.text_encoder import TextEncoder, caption_source, copy_text_encoder
@@ -59,7 +60,7 @@ class _FlowFields(PartFields):
     def brush(self) -> Brush:
         return Brush(self.sample_steps, self.guidance, self.negative_prompt)
 
-# %% ../../nbs/07_text_to_image.ipynb #95a52dc2
+# %% ../../nbs/07_text_to_image.ipynb #eff66ec7
 _QUICK: dict[str, Any] = {
     **{"optimizer": "muon", "schedule": "linear", "warmup_share": 0.03, "ema_decay": 0.99},
     **{"time_sampling": "logit_normal", "logit_mean": 1.0, "unet_layers": 1},
@@ -75,7 +76,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {
         **_QUICK,
         **{"resolution": 32, "bucket_step": 8, "sample_pictures": 432, "unet_channels": (96,)},
-        **{"vae_channels": (8, 16, 32, 64), "vae_steps": 2000, "preview_pictures": 24},
+        **{"vae_channels": (8, 16, 32, 64), "vae_steps": 2000, "preview_pictures": 15},
         **{"batch_size": 48, "total_steps": 1350, "lr": 3e-3, "eval_every": 450},
     },
     "gpu": {
@@ -87,7 +88,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     },
     "full": {
         **{"batch_size": 64, "epochs": 1, "lr": 4e-5, "warmup_share": 0.01, "start_lr": 9e-6},
-        **{"min_lr": 9e-6, "optimizer": "adamw8bit", "beta2": 0.995, "eps": 1e-7},
+        **{"min_lr": 9e-6, "optimizer": "auto", "beta2": 0.995, "eps": 1e-7},
         **{"percentile_clip": 95, "gradient_checkpointing": True, "ema_decay": 0.999},
         **{"caption_dropout": 0.75, "negative_prompt": "low quality", "previews_per_epoch": 10},
         **{"save_barrier": 1.01, "val_share": 0.01},
@@ -108,7 +109,7 @@ class FlowConfig(_FlowFields):
         # A fused update never holds the whole gradient, so it cannot clip by its norm.
         return values | ({"grad_clip": 0} if given.get("fused_backward") else {})
 
-# %% ../../nbs/07_text_to_image.ipynb #5c07ccfa
+# %% ../../nbs/07_text_to_image.ipynb #ae5a7671
 class _FlowTask(Recipe[FlowConfig]):
     model: Any
     unit = "pictures"
@@ -120,6 +121,7 @@ class _FlowTask(Recipe[FlowConfig]):
         shares = {"mse": config.mse_share, "mae": config.mae_share}
         self.balancer = MedianBalancer(shares, config.balance_window)
         self.previews_per_epoch, self.best_loss = config.previews_per_epoch, math.inf
+        self.loading_code = painting_code(has_vae=(assets / "vae").exists())
 
     def loss(self, batch: Batch) -> Loss:
         text = batch["text"] if "text" in batch else self.text.states(batch)
@@ -222,11 +224,16 @@ class _FlowFiles(_FlowTask):
         FlowMatchEulerDiscreteScheduler().save_pretrained(folder / "scheduler")
         write_json(folder / "sampling.json", asdict(self.config.brush))
 
-# %% ../../nbs/07_text_to_image.ipynb #538dba22
+# %% ../../nbs/07_text_to_image.ipynb #ea52054c
 class FlowRecipe(_FlowFiles):
     """Train a text-to-image UNet by flow matching, on captioned pictures or prepared latents."""
 
     config_class = FlowConfig
+    description = (
+        "A text-to-image UNet, trained by flow matching. `unet/`, `scheduler/` and any `vae/` and "
+        "`lora/` are diffusers' folders; `conditioning.json` says how captions are read, with "
+        "`tokenizer/` and a language model; `sampling.json` has the defaults for painting."
+    )
 
     @classmethod
     def generate(
@@ -245,10 +252,8 @@ class FlowRecipe(_FlowFiles):
     ) -> str:
         """Paint `prompt` into the file `out`. What is not given is as in the run's previews."""
         file = Path(out or "picture.png").expanduser()
-        if (
-            file.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp")
-            or not file.parent.is_dir()
-        ):
+        is_picture = file.suffix.lower() in (".png", ".jpg", ".jpeg", ".webp")
+        if not is_picture or not file.parent.is_dir():
             raise UserError(
                 f"Cannot write {file}. Name a .png, .jpg or .webp in an existing folder."
             )

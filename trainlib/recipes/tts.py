@@ -3,45 +3,38 @@
 # %% auto #0
 __all__ = ['TTSConfig', 'TTSRecipe']
 
-# %% ../../nbs/06_text_to_speech.ipynb #b2b23c45
+# %% ../../nbs/06_text_to_speech.ipynb #f4be9e8c
 import shutil
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import PositiveInt
-from safetensors.torch import load_file
 
 from ..core.config import Share, option
 from ..core.errors import UserError
-from ..core.files import read_json, write_json
+from ..core.files import read_json
 from ..core.losses import Loss, token_loss
-from ..core.pretrained import locate
 from ..core.recipe import Recipe
 from ..core.reporting import Reporter
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
-from ..core.weights import load_weights, save_weights, weights_of
-from ..data.reading import report_skipped
-from trainlib.data.speech import (
-    SpeechDataConfig,
-    prepare_front_end,
-    select_all,
-    select_split,
-    table_sizes,
-)
+from ..core.weights import save_weights, weights_of
+from ..data.speech import SpeechFields, select_all, select_split
 from ..data.utterances import Utterances
 from ..models.front_end import FrontEnd, read_speaker_vector
 from ..models.other_codecs import Decoder, import_decoder, names_an_object
 from ..models.sampling import Sampling, seeded
 from ..models.speaking import generate_codes
 from ..models.speech import SpeechModel, SpeechShape
-from ..models.synthesizer import Synthesizer, parse_text_ids, plot_speech
+from ..models.speech_parts import load_base, prepare_speech
+from ..models.synthesizer import Synthesizer, parse_text_ids, plot_speech, speaking_code
+from ..models.transcription import DEFAULT_LISTENER
 
-# %% ../../nbs/06_text_to_speech.ipynb #8e8dc332
+# %% ../../nbs/06_text_to_speech.ipynb #e4af8024
 _QUICK = {"optimizer": "muon", "schedule": "linear", "warmup_steps": 50}
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
@@ -50,31 +43,21 @@ _PRESETS: dict[str, dict[str, Any]] = {
     },
     "cpu": {
         **_QUICK,
-        **{
-            "embed_dim": 128,
-            "n_heads": 4,
-            "ffn_dim": 192,
-            "encoder_layers": 2,
-            "decoder_layers": 3,
-        },
+        **{"embed_dim": 128, "n_heads": 4, "ffn_dim": 192},
+        **{"encoder_layers": 2, "decoder_layers": 3},
         **{"batch_size": 16, "total_steps": 2000, "lr": 4e-3, "weight_decay": 0.05},
         **{"eval_examples": 64, "preview_every": 500},
     },
     "gpu": {
         **_QUICK,
-        **{
-            "embed_dim": 256,
-            "n_heads": 4,
-            "ffn_dim": 512,
-            "encoder_layers": 3,
-            "decoder_layers": 5,
-        },
+        **{"embed_dim": 256, "n_heads": 4, "ffn_dim": 512},
+        **{"encoder_layers": 3, "decoder_layers": 5},
         **{"batch_size": 96, "total_steps": 4000, "lr": 3e-3, "weight_decay": 0.05},
         "preview_every": 1000,
     },
     "full": {
         **{"batch_size": 64, "epochs": 20, "warmup_epochs": 2, "lr": 7e-5, "min_lr": 5e-6},
-        **{"save_each_epoch": True, "eval_every": 1000},
+        **{"save_each_epoch": True, "eval_every": 1000, "compile": True},
     },
 }
 _FOR_OUR_CODEC = {
@@ -88,9 +71,9 @@ _FOR_THE_SAMPLE: dict[str, dict[str, Any]] = {
     "gpu": {"joined_examples": 300_000, "dropout": 0.0, "preview_prompt": "friday may first"},
 }
 
-# %% ../../nbs/06_text_to_speech.ipynb #046a7446
+# %% ../../nbs/06_text_to_speech.ipynb #d1c1fa59
 @dataclass(frozen=True, kw_only=True)
-class TTSConfig(SpeechDataConfig):
+class TTSConfig(SpeechFields):
     """The settings of the `tts` recipe."""
 
     recipe = "tts"
@@ -115,40 +98,14 @@ class TTSConfig(SpeechDataConfig):
             values |= _FOR_OUR_CODEC.get(preset, {})
         return values
 
-# %% ../../nbs/06_text_to_speech.ipynb #89796f59
-_LAYERS = ("embed_dim", "n_heads", "ffn_dim", "encoder_layers", "decoder_layers")
+    def pretrained_names(self) -> list[str]:
+        on_the_sample = not self.data_path and self.joined_examples
+        judged = on_the_sample and self.preset != "smoke" and not self.from_config
+        codec = None if names_an_object(self.codec) else self.codec
+        names = *super().pretrained_names(), codec, DEFAULT_LISTENER if judged else None
+        return [name for name in names if name]
 
-
-def _base_export(config: TTSConfig) -> Path | None:
-    if not config.base_model:
-        return None
-    place = Path(locate(config.base_model))
-    folder = place.parent if place.is_file() else place
-    if not (folder / "front_end.json").exists():
-        raise UserError(f"base_model must be a tts run or its export. {config.base_model} is not.")
-    return folder
-
-
-def _prepare(config: TTSConfig, assets: Path) -> None:
-    base, sizes = _base_export(config), {name: getattr(config, name) for name in _LAYERS}
-    if base:
-        stored = read_json(base / "shape.json")
-        kept = _LAYERS if config.from_config else stored
-        sizes = {name: stored[name] for name in kept}
-        for name in sizes.keys() & config.options().keys() - {"max_frames", "text_vocab_size"}:
-            if config.was_given(name) and getattr(config, name) not in (None, sizes[name]):
-                raise UserError(f"{base} has {name} {sizes[name]}. Leave {name} unset.")
-    inherited = FrontEnd.load(base) if base and not config.from_config else None
-    front_end = prepare_front_end(config, assets, inherited)
-    parts = select_split(config, assets)
-    found = table_sizes(config, front_end, parts)
-    ids = max(found["text_vocab_size"], sizes.get("text_vocab_size", 0))
-    shape = SpeechShape(**found | sizes | {"text_vocab_size": ids})
-    longest = max(int(part.utterances(shape).frames.max()) for part in parts)
-    write_json(assets / "shape.json", asdict(replace(shape, max_frames=longest * 3 // 2)))
-    report_skipped([*parts[0].skipped, *parts[1].skipped], Path(config.save_dir) / "skipped.txt")
-
-# %% ../../nbs/06_text_to_speech.ipynb #1256b2f5
+# %% ../../nbs/06_text_to_speech.ipynb #16930880
 # The user's own codec, for previews. Only `train` sets it, from the config that it was handed.
 _passed_decoder: ContextVar[Decoder | None] = ContextVar("decoder", default=None)
 
@@ -164,7 +121,7 @@ class _TTSTask(Recipe[TTSConfig]):
         front_end = FrontEnd.load(assets)
         decoder = _passed_decoder.get() or front_end.codec
         self.synthesizer = Synthesizer(self.model, front_end, decoder)
-        self._held_out: Utterances | None = None
+        self.loading_code = speaking_code(front_end, config.preview_prompt or "hello")
 
     def loss(self, batch: Batch) -> Loss:
         logits = self.model(batch["text"], batch["speaker"], batch["inputs"])
@@ -182,11 +139,26 @@ class _TTSTask(Recipe[TTSConfig]):
             "end_accuracy": float(sums["ends"] / len(indices)),
         }
 
+# %% ../../nbs/06_text_to_speech.ipynb #340adce4
+class _TTSFiles(_TTSTask):
+    _held_out: Utterances | None = None
+
+    @classmethod
+    def prepare(cls, config: TTSConfig, assets: Path) -> None:
+        names = ("embed_dim", "n_heads", "ffn_dim", "encoder_layers", "decoder_layers")
+        prepare_speech(config, {name: getattr(config, name) for name in names}, assets)
+
+    def initialize(self) -> None:
+        load_base(self.model, self.config)
+
     def data(self) -> tuple[Utterances, Utterances]:
         train, self._held_out = (
             part.utterances(self.model.shape) for part in select_split(self.config, self.assets)
         )
         return train, self._held_out
+
+    def read(self, path: Path) -> Utterances:
+        return select_all(path, self.config, self.assets).utterances(self.model.shape)
 
     def preview(self, stem: Path) -> list[Path]:
         synthesizer, held_out = self.synthesizer, self._held_out or self.data()[1]
@@ -205,11 +177,20 @@ class _TTSTask(Recipe[TTSConfig]):
             synthesizer.write(spoken, files[1])
         return files
 
-# %% ../../nbs/06_text_to_speech.ipynb #5a4c66b6
-class TTSRecipe(_TTSTask):
+    def write_export(self, folder: Path) -> None:
+        shutil.copytree(self.assets, folder, dirs_exist_ok=True)
+        save_weights(weights_of(self.model), folder / "model.safetensors")
+
+# %% ../../nbs/06_text_to_speech.ipynb #d26b3f9c
+class TTSRecipe(_TTSFiles):
     """Train a text-to-speech model on a folder of recordings, or of prepared .pt shards."""
 
     config_class = TTSConfig
+    description = (
+        "A text-to-speech model: an encoder-decoder that writes a codec's codes. It is in "
+        "`model.safetensors` and `shape.json`, with its characters and voices in `front_end.json`, "
+        "and any codec and speaker encoder in `codec/` and `speaker_encoder.safetensors`."
+    )
 
     @classmethod
     def train(cls, config: TTSConfig, reporters: Sequence[Reporter] = ()) -> dict[str, Any]:
@@ -219,24 +200,6 @@ class TTSRecipe(_TTSTask):
             return super().train(config, reporters)
         finally:
             _passed_decoder.reset(token)
-
-    @classmethod
-    def prepare(cls, config: TTSConfig, assets: Path) -> None:
-        _prepare(config, assets)
-
-    def initialize(self) -> None:
-        if (base := _base_export(self.config)) and not self.config.from_config:
-            weights, name = load_file(base / "model.safetensors"), "text_embedding.weight"
-            new_characters = self.model.text_embedding.weight.detach()[len(weights[name]) :]
-            weights[name] = torch.cat([weights[name], new_characters])
-            load_weights(weights_of(self.model), weights, base)
-
-    def read(self, path: Path) -> Utterances:
-        return select_all(path, self.config, self.assets).utterances(self.model.shape)
-
-    def write_export(self, folder: Path) -> None:
-        shutil.copytree(self.assets, folder, dirs_exist_ok=True)
-        save_weights(weights_of(self.model), folder / "model.safetensors")
 
     @classmethod
     def generate(
