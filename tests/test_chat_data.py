@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from trainlib.core.samplers import Rows
 from trainlib.data.chat_format import ChatFormat
 from trainlib.data.conversations import read_conversations
 from trainlib.data.dialogue import read_dialogue
+from trainlib.data.reading import MAX_LINE
 from trainlib.data.tokenizers import train_tokenizer
 
 
@@ -63,12 +65,34 @@ def test_untidy_files_give_the_clean_files_examples(write, chat, tmp_path, name,
     assert clean.fingerprint == untidy.fingerprint
 
 
+def test_keys_may_have_any_case_and_order_and_a_path_any_alphabet(write):
+    messages = [{"Content": "a", "ROLE": "User"}, {"role": "assistant", "content": 7, "id": 1}]
+    file = write(json.dumps({"id": 1, "Messages": messages}), "мои диалоги (2).jsonl")
+    assert list(read_dialogue(file)) == [(1, talk("a", "7"))]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_a_huge_line_is_refused_without_being_read(write, name):
+    file = write("a" * 20 * MAX_LINE, name)
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match="line 1: longer than 1,000,000"):
+            list(read_dialogue(file))
+        assert tracemalloc.get_traced_memory()[1] < 5 * MAX_LINE
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("a.txt", "a | b\n\nno separator\n", r"a.txt, line 3: there is no ' \| '"),
         ("a.txt", "a | b\nc | \n", "line 2: one side"),
+        ("a.txt", "My chats\na | b\n", "line 1: .* in 'My chats'"),
+        ("a.json", json.dumps([{"messages": talk("a", "b")}], indent=1), "no list around them"),
+        ("a.jsonl", jsonl(talk("a", "b")).encode("utf-16"), "line 1: this is not UTF-8"),
         ("a.txt", "\n", "is empty"),
+        ("a.jsonl", "", "is empty.*messages"),
         ("a.txt", "a | b\nc | é\n".encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.jsonl", '{"text": "a"}', "line 1: each line needs a list called 'messages'"),
         ("a.jsonl", jsonl(["a", "b"]), "line 1: write each message"),

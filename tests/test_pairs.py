@@ -17,6 +17,7 @@ FILES = {
     "a.jsonl": '{"text": "007", "target": "None"}\n{"target": 1.50, "text": "2024-03-01"}\n',
     "a.csv": "text,target\n007,None\n2024-03-01,1.50\n",
     "a.tsv": "text\ttarget\n007\tNone\n2024-03-01\t1.50\n",
+    "мои пары (2).csv": "Glossary\n\ntext,target\n007,None\n,\n2024-03-01,1.50\n",
     "A.CSV": "\ufeffTarget;id;Text\r\nNone;1;007\r\n\r\n1.50;2;2024-03-01\r\n",
 }
 
@@ -59,6 +60,14 @@ def test_columns_may_have_other_names_and_a_changed_file_is_read_again(tmp_path,
 def test_bad_files_are_named(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, name, content)
+
+
+def test_a_huge_line_and_another_encoding_are_refused(tmp_path):
+    with pytest.raises(UserError, match="line 2: longer than 1,000,000"):
+        read(tmp_path, "a.csv", "text,target\n" + "a" * 2_000_000)
+    (tmp_path / "a.csv").write_text("text,target\nrow,ряд\n", encoding="cp1251")
+    with pytest.raises(UserError, match=r"a\.csv, line 2: this is not UTF-8"):
+        read_pairs(tmp_path / "a.csv", tmp_path / "cache")
 
 
 def test_a_folder_is_refused(tmp_path):

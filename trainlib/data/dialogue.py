@@ -29,9 +29,13 @@ def _exchanges(path: Path) -> Iterator[tuple[int, Messages]]:
             )
         yield number, [{"role": "user", "content": user}, {"role": "assistant", "content": reply}]
 
-# %% ../../nbs/data/dialogue.ipynb #1332dccd
-def _message(item: Any, place: str) -> dict[str, str]:
-    if not isinstance(item, dict) or not isinstance(item.get("content"), str):
+# %% ../../nbs/data/dialogue.ipynb #5c57ae46
+def _lower_keys(item: Any) -> dict[str, Any]:
+    return {key.lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
+
+
+def _message(item: dict[str, Any], place: str) -> dict[str, str]:
+    if not isinstance(item.get("content"), str):
         raise UserError(f'{place}: write each message as {{"role": "user", "content": "text"}}.')
     role, content = str(item.get("role")).strip().lower(), item["content"].strip()
     if role not in ("system", "user", "assistant"):
@@ -45,12 +49,12 @@ def _message(item: Any, place: str) -> dict[str, str]:
 
 def _conversations(path: Path) -> Iterator[tuple[int, Messages]]:
     for number, row in json_lines(path):
-        place = f"{path}, line {number}"
-        if not isinstance(row.get("messages"), list):
+        place, items = f"{path}, line {number}", _lower_keys(row).get("messages")
+        if not isinstance(items, list):
             raise UserError(
                 f"{place}: each line needs a list called 'messages'; found {list(row)}."
             )
-        messages = [_message(item, place) for item in row["messages"]]
+        messages = [_message(_lower_keys(item), place) for item in items]
         while messages and messages[-1]["role"] != "assistant":
             messages.pop()
         if next((m["role"] for m in messages if m["role"] != "system"), None) != "user":
@@ -64,4 +68,5 @@ def read_dialogue(path: Path) -> Iterator[tuple[int, Messages]]:
     for number, messages in _conversations(path) if is_json else _exchanges(path):
         yield number, messages
     if not number:
-        raise UserError(f"{path} is empty. Write each line as 'user text | bot text'.")
+        form = '{"messages": [...]}' if is_json else "'user text | bot text'"
+        raise UserError(f"{path} is empty. Write each line as {form}.")
