@@ -5,10 +5,12 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from trainlib import api
 from trainlib.core.errors import UserError
+from trainlib.core.losses import IGNORE
 from trainlib.core.passes import load_batch
 from trainlib.core.samplers import Rows
 from trainlib.core.weights import load_weights
@@ -75,6 +77,66 @@ def test_taught_replies_are_generated_and_then_stop(run):
     recipe = ChatRecipe.load(run, device="cpu")
     assert sorted(recipe.recite(recipe.data()[0])) == sorted((r, r) for r in REPLIES.values())
     assert api.evaluate(run)["exact_match"] == 1
+
+
+def test_unshifted_labels_have_a_perfect_score_and_are_caught_by_generating(data, base, tmp_path):
+    class Unshifted(ChatRecipe):
+        def loss(self, batch):
+            labels = batch["labels"]
+            given = batch["inputs"][:, -labels.size(1) :]
+            return super().loss(batch | {"labels": given.where(labels != IGNORE, IGNORE)})
+
+    fields = {"base_model": base, "data_path": data, "val_path": data, "total_steps": 60}
+    config = ChatConfig.from_preset("smoke", save_dir=tmp_path, device="cpu", **fields)
+    assert Unshifted.train(config)["exact_match"] == 1
+    recipe = ChatRecipe.load(tmp_path, device="cpu")
+    assert all(wanted != written for wanted, written in recipe.recite(recipe.data()[0]))
+
+
+def test_the_loading_code_replies(run, capsys):
+    exec(ChatRecipe.loading_code, {"folder": str(run / "export")})
+    assert "<|user|>Hello<|end|><|assistant|>" in capsys.readouterr().out
+
+
+def test_pretrained_names_are_what_a_run_would_load():
+    def names(preset, **fields):
+        return ChatConfig.from_preset(preset, **fields).pretrained_names()
+
+    assert names("cpu") == names("full") == ["HuggingFaceTB/SmolLM2-135M-Instruct"]
+    assert names("smoke") == names("gpu", from_config=True) == []
+    assert names("cpu", base_model="a/b") == names("cpu", base_model="a/b", from_config=True) != []
+
+
+def test_a_preview_prompt_stays_text(data, tmp_path):
+    prompt = "=$x^$ <b>../a"
+    train(data, tmp_path, preview_prompt=prompt, preview_every=4, total_steps=1)
+    files = list((tmp_path / "samples").iterdir())
+    assert files and all(file.name.startswith("step_") for file in files)
+    assert all(file.read_text(encoding="utf-8").startswith(f"{prompt} | ") for file in files)
+
+
+@pytest.mark.parametrize(("experts", "graphs"), [(1, 2), (4, 4)])
+def test_twin_blocks_share_their_compiled_graphs(data, tmp_path, experts, graphs):
+    model = GPT(GPTShape(259, 16, 5, 2, 64, 16, experts, min(experts, 2)))
+    save_gpt(model, train_tokenizer([""], 259), tmp_path / "base")
+    train(data, tmp_path / "run", base_model=tmp_path / "base", total_steps=1)
+    recipe, counter = (
+        ChatRecipe.load(tmp_path / "run", device="cpu"),
+        CompileCounterWithBackend("aot_eager"),
+    )
+    recipe.set_training(True)
+    examples = recipe.data()[0]
+    batch = load_batch(examples, Rows(np.arange(4), examples.buckets().max()), CPU)
+    eager = recipe.loss(batch).total
+    torch.compiler.reset()
+    for module in recipe.to_compile():
+        module.compile(backend=counter, dynamic=False)
+    compiled = recipe.loss(batch).total
+    weights = list(recipe.saved_weights().values())
+    torch.testing.assert_close(compiled, eager)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, weights) for loss in (compiled, eager)))
+    # The first block has graphs of its own, since its input needs no gradient.
+    assert counter.frame_count == graphs
 
 
 def test_the_export_chats_in_plain_transformers(run):
@@ -259,6 +321,7 @@ def test_full_has_the_optimizer_settings_of_gpt():
     for name in [*names.split(), "batch_size", "accumulate_steps"]:
         assert getattr(chat, name) == getattr(gpt, name), name
     assert (chat.rank, chat.alpha) == (16, 32)
+    assert chat.compile and not ChatConfig.from_preset("full", load_in_4bit=True).compile
 
 
 @pytest.mark.slow

@@ -158,6 +158,53 @@ def test_each_format_trains_and_comes_back_as_it_came(file_format, tune, tmp_pat
     assert api.generate(run, prompt, max_new_tokens=3, device="cpu").startswith(prompt)
 
 
+@pytest.mark.parametrize("kind", ["scripted", "exported", "fixed length"])
+def test_the_loading_code_gives_the_tuned_logits(kind, tune, tmp_path):
+    file = traced(fixed_length(), tmp_path) if kind == "fixed length" else None
+    tune(file or save_with_code(gpt(), tmp_path / "theirs", kind), total_steps=1)
+    recipe = ScriptedRecipe.load(tmp_path / "run", device="cpu")
+    exec(recipe.loading_code, made := {"folder": str(tmp_path / "run/export")})
+    count = made["ids"].size(1)
+    expected = recipe.model(nn.functional.pad(made["ids"], (0, 16 - count)))
+    torch.testing.assert_close(made["output"][:, :count], expected[:, :count])
+
+
+def test_pretrained_names_are_what_a_run_would_load(tmp_path):
+    def names(preset, **fields):
+        return ScriptedConfig.from_preset(preset, **fields).pretrained_names()
+
+    file, gpt2 = str(traced(gpt(), tmp_path)), "openai-community/gpt2"
+    assert (names("cpu"), names("full")) == (["distilbert/distilgpt2"], [gpt2])
+    assert names("smoke") == names("cpu", from_config=True) == []
+    assert names("cpu", base_model=file) == [file, gpt2]
+    assert names("cpu", base_model=file, tokenizer_path="a/b") == [file, "a/b"]
+
+
+def test_a_preview_prompt_stays_text(tune, tmp_path):
+    prompt = "=$x^$ <b>../a"
+    tune(total_steps=1, preview_every=1, preview_prompt=prompt)
+    files = list((tmp_path / "run/samples").iterdir())
+    assert files and all(file.name.startswith("step_") for file in files)
+    assert all(file.read_text(encoding="utf-8").startswith(prompt) for file in files)
+
+
+def test_an_untidy_folder_gives_the_clean_texts_run(tune, tmp_path):
+    text, folder = (
+        sample_path("chat/dialogue.txt").read_text("utf-8")[:4000],
+        tmp_path / "мой текст",
+    )
+    (tmp_path / "clean.txt").write_text(text, encoding="utf-8")
+    (folder / ".ipynb_checkpoints").mkdir(parents=True)
+    (folder / "часть 1.TXT").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    for stray in (".DS_Store", "Thumbs.db", ".ipynb_checkpoints/old.txt"):
+        (folder / stray).write_bytes(b"\xff\x00")
+    clean, untidy = (
+        tune(data_path=path, total_steps=2, save_dir=tmp_path / f"run {path.stem}")["val_loss"]
+        for path in (tmp_path / "clean.txt", folder)
+    )
+    assert clean == untidy
+
+
 def test_an_export_loads_with_torch_alone(tune, tmp_path):
     tune(total_steps=2)
     code = (

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from trainlib import api
 from trainlib.core.errors import UserError
@@ -103,6 +104,53 @@ def test_the_export_loads_in_plain_transformers(learned):
     inputs = {"input_ids": written, "decoder_input_ids": written}
     torch.testing.assert_close(model(**inputs).logits, ours(**inputs).logits)
     assert not (learned / "export/previews.json").exists()
+
+
+def test_the_loading_code_has_the_prefix(learned, capsys):
+    code = Seq2SeqRecipe.load(learned, device="cpu").loading_code
+    exec(code, {"folder": str(learned / "export")})
+    assert capsys.readouterr().out.strip() == api.generate(learned, "Delete row", device="cpu")
+    assert "'task: Delete row'" in code
+
+
+def test_pretrained_names_are_what_a_run_and_its_lesson_would_load():
+    def names(preset, **fields):
+        return Seq2SeqConfig.from_preset(preset, **fields).pretrained_names()
+
+    small, large = "google/flan-t5-small", "google/flan-t5-large"
+    assert (names("cpu"), names("full")) == ([small], [large, small])
+    assert names("full", data_path="my.csv") == [large]
+    assert names("smoke") == names("full", from_config=True) == []
+    assert names("cpu", base_model="a/b", from_config=True) == ["a/b"]
+
+
+def test_texts_stay_text_in_previews(tmp_path):
+    pair = "=$x^$ <b>../a", "=1+1"
+    data = write_pairs(tmp_path / "pairs.jsonl", [pair] * 4)
+    train(tmp_path / "run", data_path=data, total_steps=1, preview_every=1)
+    files = list((tmp_path / "run/samples").iterdir())
+    assert files and all(file.name.startswith("step_") for file in files)
+    for text in (file.read_text(encoding="utf-8") for file in files):
+        assert text.startswith(f"{pair[0]} -> ") and text.endswith(f"(target: {pair[1]})\n")
+
+
+def test_twin_blocks_share_their_compiled_graphs(tmp_path, data):
+    shape = architecture(None)
+    shape.num_layers = shape.num_decoder_layers = 3
+    shape.save_pretrained(tmp_path / "base")
+    fields = {"base_model": tmp_path / "base", "from_config": True, "dropout": 0}
+    recipe = starting_point(tmp_path, data_path=data, **fields)
+    pairs, counter = recipe.data()[0], CompileCounterWithBackend("aot_eager")
+    batch = load_batch(pairs, Rows(np.arange(4), int(pairs.buckets().max())), torch.device("cpu"))
+    eager = recipe.loss(batch).total
+    torch.compiler.reset()
+    for module in recipe.to_compile():
+        module.compile(backend=counter, dynamic=False)
+    compiled, weights = recipe.loss(batch).total, list(recipe.model.parameters())
+    torch.testing.assert_close(compiled, eager)
+    gradients = (torch.autograd.grad(loss, weights) for loss in (compiled, eager))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    assert counter.frame_count == 4  # on each side, the block with the position bias and the rest
 
 
 def test_sampling_follows_its_seed(learned):

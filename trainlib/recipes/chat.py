@@ -3,8 +3,7 @@
 # %% auto #0
 __all__ = ['ChatConfig', 'ChatRecipe']
 
-# %% ../../nbs/03_dora_chat.ipynb #ec3be153
-import os
+# %% ../../nbs/03_dora_chat.ipynb #8b70e428
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.config import Share, option
 from ..core.errors import UserError, notice
@@ -36,13 +35,14 @@ from trainlib.models.causal import (
     positions_of,
     save_merged,
 )
-from ..models.chat_base import find_base, prepare_base
+from ..models.chat_base import DEFAULT_BASE, find_base, prepare_base
 from trainlib.models.dora import (
     TARGETS,
     AdaptedLinear,
     AdapterSettings,
     add_adapters,
     save_for_peft,
+    shared_parts,
 )
 from ..models.sampling import Sampling, seeded
 
@@ -61,7 +61,7 @@ class _ChatFields(RecipeConfig):
     max_examples: PositiveInt | None = option(None, "train on only the first so many")
     preview_prompt: str = option("What is your name?", "what previews reply to", free=True)
 
-# %% ../../nbs/03_dora_chat.ipynb #b474aa41
+# %% ../../nbs/03_dora_chat.ipynb #6d43ddad
 _QUICK = {"schedule": "linear", "warmup_share": 0.05, "lr": 1e-3}
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
@@ -76,13 +76,13 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "gpu": {**_QUICK, "batch_size": 16, "epochs": 10, "cuda_graphs": True},
     "full": {
         **{"batch_size": 8, "accumulate_steps": 8, "total_steps": 100_000, "warmup_steps": 500},
-        **{"optimizer": "paged_adamw8bit", "lr": 3e-5, "min_lr_share": 0.1, "weight_decay": 0.1},
+        **{"optimizer": "auto", "lr": 3e-5, "min_lr_share": 0.1, "weight_decay": 0.1},
         **{"max_seq_len": 256, "save_every": 5000, "eval_every": 1000},
     },
 }
 _OWN_GPT = {"batch_size": 16, "total_steps": 1000, "epochs": None, "lr": 5e-3, "eval_every": None}
 
-
+# %% ../../nbs/03_dora_chat.ipynb #43e7cd20
 def _is_own_gpt(base_model: str) -> bool:
     labels = (Path(base_model).expanduser() / part / "trainlib.json" for part in ("", "export"))
     return any(label.is_file() and read_json(label)["recipe"] == "gpt" for label in labels)
@@ -104,9 +104,15 @@ class ChatConfig(_ChatFields):
             values["max_examples"] = 100
         if preset == "gpu" and "data_path" in given:  # to learn from, rather than by heart
             values |= {"epochs": 3, "lr": 3e-4}
-        return values | (
-            _OWN_GPT if preset in ("cpu", "gpu") and base and _is_own_gpt(base) else {}
-        )
+        if preset == "full":
+            values["compile"] = not given.get("load_in_4bit")
+        if preset in ("cpu", "gpu") and base and _is_own_gpt(base):
+            values |= _OWN_GPT
+        return values
+
+    def pretrained_names(self) -> list[str]:
+        base = self.base_model or DEFAULT_BASE
+        return [] if self.from_config and base == DEFAULT_BASE else [base]
 
     @property
     def source(self) -> Path:
@@ -116,8 +122,8 @@ class ChatConfig(_ChatFields):
     def adapter(self) -> AdapterSettings:
         return AdapterSettings(self.rank, self.alpha, self.dora, self.dropout)
 
-# %% ../../nbs/03_dora_chat.ipynb #ebd6bef7
-class _ChatTask(Recipe[ChatConfig]):
+# %% ../../nbs/03_dora_chat.ipynb #548371c9
+class _ChatModel(Recipe[ChatConfig]):
     model: Any
     unit = "reply tokens"
 
@@ -141,6 +147,20 @@ class _ChatTask(Recipe[ChatConfig]):
         add_adapters(self.model, config.adapter, config.targets)
         self.fsdp_problem = "load_in_4bit" if config.load_in_4bit else None
 
+    def saved_weights(self) -> dict[str, Tensor]:
+        return {name: w for name, w in self.model.named_parameters() if w.requires_grad}
+
+    def set_training(self, training: bool) -> None:
+        self.model.eval()  # the base's own dropout stays off
+        for layer in self.model.modules():
+            if isinstance(layer, AdaptedLinear):
+                layer.dropout.train(training)
+
+    def to_compile(self) -> list[nn.Module]:
+        return [part for block in self.blocks() for part in shared_parts(block)]
+
+# %% ../../nbs/03_dora_chat.ipynb #a97e7c9a
+class _ChatTask(_ChatModel):
     def loss(self, batch: Batch) -> Loss:
         labels, weight = batch["labels"], batch["weight"]
         logits = last_logits(self.model, batch["inputs"], labels.size(1), self.config.cuda_graphs)
@@ -154,33 +174,7 @@ class _ChatTask(Recipe[ChatConfig]):
         perplexity = float((sums["loss"] / sums["count"]).exp())
         return {"val_perplexity": perplexity, "exact_match": float(sums["exact"]) / len(indices)}
 
-    def saved_weights(self) -> dict[str, Tensor]:
-        return {name: w for name, w in self.model.named_parameters() if w.requires_grad}
-
-    def set_training(self, training: bool) -> None:
-        self.model.eval()  # the base's own dropout stays off
-        for layer in self.model.modules():
-            if isinstance(layer, AdaptedLinear):
-                layer.dropout.train(training)
-
-# %% ../../nbs/03_dora_chat.ipynb #51be963b
-def _replies(
-    model: Any,
-    chat: ChatFormat,
-    prompts: Sequence[list[int]],
-    count: int,
-    how: Sampling,
-    seed: int | None = None,
-) -> list[str]:
-    rows = continue_prompts(model, prompts, count, how, seeded(seed), len(chat.tokenizer))
-    return [chat.tokenizer.decode(row, clean_up_tokenization_spaces=False).strip() for row in rows]
-
-
-def _prompt(chat: ChatFormat, text: str, system: str | None = None) -> list[int]:
-    opening = [] if system is None else [{"role": "system", "content": system.strip()}]
-    return chat.encode([*opening, {"role": "user", "content": text.strip()}], prompting=True).ids
-
-# %% ../../nbs/03_dora_chat.ipynb #d682b396
+# %% ../../nbs/03_dora_chat.ipynb #f7f46de7
 class _ChatData(_ChatTask):
     @classmethod
     def prepare(cls, config: ChatConfig, assets: Path) -> None:
@@ -203,7 +197,7 @@ class _ChatData(_ChatTask):
         return examples
 
     def data(self) -> tuple[Conversations, Conversations]:
-        config, listing = self.config, Path(self.config.save_dir) / "skipped.txt"
+        config, run = self.config, Path(self.config.save_dir)
         everything, reasons = self._read(config.source)
         if config.val_path:
             val, more = self._read(Path(config.val_path).expanduser())
@@ -211,17 +205,29 @@ class _ChatData(_ChatTask):
         else:
             kept, held = hold_out(len(everything), config.val_share, config.split_seed)
             val = everything.subset(held)
-        started = listing.with_name("config.json").exists()
-        if os.environ.get("RANK", "0") == "0" and not started:
-            report_skipped(reasons, listing)
+        if not (run / "config.json").exists():  # only when the run first starts
+            report_skipped(reasons, run / "skipped.txt")
         return everything.subset(kept[: config.max_examples], everything.skipped), val
 
-# %% ../../nbs/03_dora_chat.ipynb #5ccfb28f
-class ChatRecipe(_ChatData):
-    """Tune a causal language model on dialogue, with DoRA or LoRA adapters."""
+# %% ../../nbs/03_dora_chat.ipynb #51be963b
+def _replies(
+    model: Any,
+    chat: ChatFormat,
+    prompts: Sequence[list[int]],
+    count: int,
+    how: Sampling,
+    seed: int | None = None,
+) -> list[str]:
+    rows = continue_prompts(model, prompts, count, how, seeded(seed), len(chat.tokenizer))
+    return [chat.tokenizer.decode(row, clean_up_tokenization_spaces=False).strip() for row in rows]
 
-    config_class = ChatConfig
 
+def _prompt(chat: ChatFormat, text: str, system: str | None = None) -> list[int]:
+    opening = [] if system is None else [{"role": "system", "content": system.strip()}]
+    return chat.encode([*opening, {"role": "user", "content": text.strip()}], prompting=True).ids
+
+# %% ../../nbs/03_dora_chat.ipynb #ac0b188b
+class _ChatReplies(_ChatData):
     def answer(self, questions: Sequence[str], max_new_tokens: int = 40) -> list[str]:
         """The greedy reply to each question."""
         prompts = [_prompt(self.chat, question) for question in questions]
@@ -247,6 +253,28 @@ class ChatRecipe(_ChatData):
             return []
         file.write_text(f"{prompt} | {self.answer([prompt], 24)[0]}", encoding="utf-8")
         return [file]
+
+# %% ../../nbs/03_dora_chat.ipynb #73e3961f
+_LOADING_CODE = """\
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained(folder)
+tokenizer = AutoTokenizer.from_pretrained(folder)
+messages = [{"role": "user", "content": "Hello"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+print(tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0]))
+"""
+
+
+class ChatRecipe(_ChatReplies):
+    """Tune a causal language model on dialogue, with DoRA or LoRA adapters."""
+
+    config_class = ChatConfig
+    loading_code = _LOADING_CODE
+    description = (
+        "A chat model for transformers, with its adapters merged in, its tokenizer and its chat "
+        "template. Unless stacked experts were adapted, `adapter/` has them alone, for peft."
+    )
 
     def write_export(self, folder: Path) -> None:
         save_merged(self.model, folder)

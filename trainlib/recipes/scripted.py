@@ -6,8 +6,9 @@ running a stranger's script can. Open such files only from people you trust. In 
 # %% auto #0
 __all__ = ['ScriptedConfig', 'ScriptedRecipe']
 
-# %% ../../nbs/04_scripted_gpt.ipynb #4c54a25b
+# %% ../../nbs/04_scripted_gpt.ipynb #7ec9c5e2
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,13 +30,12 @@ from ..core.task import Batch, Examples, Sums
 from ..data.corpus import text_files
 from ..data.reading import existing, sample_path
 from trainlib.data.text import (
-    is_token_file,
     read_windows,
     split_windows,
     text_measures,
-    training_corpus,
+    tokenizer_from_text,
 )
-from ..data.tokenizers import encode, load_tokenizer, train_tokenizer
+from ..data.tokenizers import continue_text, load_tokenizer
 from ..models.inspection import inspect_model
 from ..models.model_files import ModelFile, suffix_for
 from trainlib.models.portable import (
@@ -66,7 +66,7 @@ class _ScriptedFields(RecipeConfig):
     ffn_dim: PositiveInt = option(3072, "hidden width of a new model's feed-forward layers")
     n_positions: PositiveInt = option(8192, "the longest window that a new model can take")
 
-# %% ../../nbs/04_scripted_gpt.ipynb #776df4e2
+# %% ../../nbs/04_scripted_gpt.ipynb #0c4daec1
 _DISTILGPT2 = {
     **{"base_model": "distilbert/distilgpt2", "n_layers": 6, "n_heads": 12, "n_positions": 1024},
     **{"lr": 1e-4, "schedule": "linear", "warmup_share": 0.1, "eval_every": 0, "batch_size": 4},
@@ -91,7 +91,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 _LONG_TEXT = {"cpu": (60_000, 50), "gpu": (2_000_000, 2500)}  # over so many bytes, so many updates
 
-
+# %% ../../nbs/04_scripted_gpt.ipynb #d9549581
 @dataclass(frozen=True, kw_only=True)
 class ScriptedConfig(_ScriptedFields):
     """The settings of the `scripted` recipe."""
@@ -104,7 +104,9 @@ class ScriptedConfig(_ScriptedFields):
         values, path = cls.presets[preset], given.get("data_path")
         if preset == "smoke":
             return values | {"from_config": "base_model" not in given}
-        if preset in _LONG_TEXT and path and Path(path).expanduser().exists():
+        if not path:
+            return values | {"preview_prompt": "What is a computer? |"}
+        if preset in _LONG_TEXT and Path(path).expanduser().exists():
             size, steps = _LONG_TEXT[preset]
             if sum(file.stat().st_size for file in text_files(path)) > size:
                 return values | {"epochs": None, "total_steps": steps, "eval_every": steps // 2}
@@ -114,12 +116,36 @@ class ScriptedConfig(_ScriptedFields):
     def source(self) -> Path:
         return Path(self.data_path or sample_path("chat/dialogue.txt")).expanduser()
 
-# %% ../../nbs/04_scripted_gpt.ipynb #ed6586d6
-_SIZES = tuple(PortableShape.__dataclass_fields__)
+    def pretrained_names(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, [_base(self), _tokenizer_name(self)])))
+
+# %% ../../nbs/04_scripted_gpt.ipynb #864bd4ab
+def _base(config: ScriptedConfig) -> str | None:
+    """`base_model`, unless it is only the preset's and `from_config` takes its place."""
+    return None if config.from_config and not config.was_given("base_model") else config.base_model
 
 
-def _file_in(place: Path) -> Path | None:
+def _given_file(config: ScriptedConfig) -> Path | None:
+    """The model file that `base_model` names, if it names one."""
+    if not (base := _base(config)):
+        return None
+    if Path(base).suffix.lower() in (".pt", ".pt2", ".pth"):
+        existing(base)  # a mistyped file is not a name to look up on the Hub
+    place = Path(locate(base))
     return next((f for f in (place, place / "model.pt", place / "model.pt2") if f.is_file()), None)
+
+
+def _tokenizer_name(config: ScriptedConfig) -> str | None:
+    """The tokenizer to load, or None if one is to be learned from the data."""
+    if config.tokenizer_path or config.from_config:
+        return config.tokenizer_path
+    file = _given_file(config)
+    if file and (file.parent / "trainlib.json").exists():
+        return str(file.parent)
+    return config.base_model if config.base_model and not file else "openai-community/gpt2"
+
+# %% ../../nbs/04_scripted_gpt.ipynb #d44cd57f
+_SIZES = tuple(PortableShape.__dataclass_fields__)
 
 
 def _refuse(config: ScriptedConfig, names: tuple[str, ...], reason: str) -> None:
@@ -128,17 +154,10 @@ def _refuse(config: ScriptedConfig, names: tuple[str, ...], reason: str) -> None
             raise UserError(f"{name} cannot apply, since {reason}. Leave {name} out.")
 
 
-def _base(config: ScriptedConfig) -> str | None:
-    if not config.base_model or (config.from_config and not config.was_given("base_model")):
-        return None
-    _refuse(config, _SIZES, f"{config.base_model} has its own sizes")
-    if Path(config.base_model).suffix.lower() in (".pt", ".pt2", ".pth"):
-        existing(config.base_model)  # a mistyped file is not a name to look up on the Hub
-    return locate(config.base_model)
-
-
-def _make_file(config: ScriptedConfig, base: str | None, assets: Path) -> Path:
-    if base and (file := _file_in(Path(base))):
+def _make_file(config: ScriptedConfig, assets: Path) -> Path:
+    if base := _base(config):
+        _refuse(config, _SIZES, f"{base} has its own sizes")
+    if file := _given_file(config):
         _refuse(config, ("from_config", "file_format", "dropout"), f"{file.name} is already made")
         return Path(shutil.copyfile(file, assets / f"model{suffix_for(file)}"))
     if config.file_format != "scripted":
@@ -150,28 +169,18 @@ def _make_file(config: ScriptedConfig, base: str | None, assets: Path) -> Path:
         model = PortableGPT(gpt2_shape(base) if base else PortableShape(*sizes), config.dropout)
     return save_with_code(model, assets / "model", config.file_format)
 
-# %% ../../nbs/04_scripted_gpt.ipynb #58463e0c
-def _tokenizer_for(config: ScriptedConfig, base: str | None) -> Any:
-    if config.tokenizer_path:
-        return load_tokenizer(config.tokenizer_path)
-    if config.from_config:
-        if is_token_file(config.source):
-            raise UserError(
-                f"{config.source} holds token ids. Give the tokenizer_path that made it."
-            )
-        size = gpt2_shape(base).vocab_size if base else config.vocab_size
-        return train_tokenizer(training_corpus(config.source, config).pieces(), size)
-    file = _file_in(Path(base)) if base else None
-    if file and (file.parent / "trainlib.json").exists():
-        return load_tokenizer(file.parent)
-    return load_tokenizer(base if base and not file else "openai-community/gpt2")
+# %% ../../nbs/04_scripted_gpt.ipynb #c34072b7
+def _tokenizer_for(config: ScriptedConfig) -> Any:
+    if name := _tokenizer_name(config):
+        return load_tokenizer(name)
+    size = gpt2_shape(base).vocab_size if (base := _base(config)) else config.vocab_size
+    return tokenizer_from_text(config.source, config, size)
 
 
 def _prepare(config: ScriptedConfig, assets: Path) -> None:
     text_files(config.source)  # a mistyped path should not wait for a download
-    base = _base(config)
-    file, tokenizer = _make_file(config, base, assets), _tokenizer_for(config, base)
-    theirs = _file_in(Path(base)) if base else None  # so that messages name the user's own file
+    file, tokenizer = _make_file(config, assets), _tokenizer_for(config)
+    theirs = _given_file(config)  # so that messages name the user's own file
     model = ModelFile(theirs or file, pick_device(config.device))
     found = inspect_model(model, config.max_seq_len, len(tokenizer))
     if config.progress:
@@ -182,8 +191,7 @@ def _prepare(config: ScriptedConfig, assets: Path) -> None:
     write_json(assets / "model.json", facts | {"vocab_size": found.vocab_size})
     tokenizer.save_pretrained(assets)
 
-# %% ../../nbs/04_scripted_gpt.ipynb #ce32a8c9
-@torch.no_grad()
+# %% ../../nbs/04_scripted_gpt.ipynb #e720f6e6
 def _write(
     model: ModelFile,
     tokenizer: Any,
@@ -193,21 +201,43 @@ def _write(
     how: Sampling,
     seed: int | None,
 ) -> str:
-    [ids], end, random = encode(tokenizer, [prompt]), tokenizer.eos_token_id, seeded(seed)
-    if not ids and end is None:
-        raise UserError("This tokenizer has no end token to start from. Give a prompt.")
-    start = [] if ids else [end]
-    for _ in range(count):
-        window = (start + ids)[-facts["max_seq_len"] :]
-        filler = [] if facts["takes_shorter"] else [0] * (facts["max_seq_len"] - len(window))
-        logits = model(torch.tensor([window + filler], device=model.device))
-        token = int(how.choose(logits[0, len(window) - 1, : len(tokenizer)], random))
-        if token == end:
-            break
-        ids.append(token)
-    return tokenizer.decode(ids)
+    length, random = facts["max_seq_len"], seeded(seed)
 
-# %% ../../nbs/04_scripted_gpt.ipynb #c7ca9652
+    @torch.no_grad()
+    def tokens_after(ids: list[int]) -> Iterator[int]:
+        for _ in range(count):
+            window = ids[-length:]
+            filler = [] if facts["takes_shorter"] else [0] * (length - len(window))
+            logits = model(torch.tensor([window + filler], device=model.device))
+            token = int(how.choose(logits[0, len(window) - 1, : len(tokenizer)], random))
+            if token == tokenizer.eos_token_id:
+                return
+            yield token
+            ids = [*ids, token]
+
+    return continue_text(tokenizer, prompt, tokens_after)
+
+# %% ../../nbs/04_scripted_gpt.ipynb #530ac513
+_LOADING_CODE = """\
+import torch
+from transformers import AutoTokenizer
+
+model = {opened}  # this runs the code in the file
+ids = AutoTokenizer.from_pretrained(folder)("The", return_tensors="pt").input_ids
+output = model({inputs})  # the logits, in whatever form the original gave them
+"""
+_OPENED = {
+    "model.pt": 'torch.jit.load(f"{folder}/model.pt")',
+    "model.pt2": 'torch.export.load(f"{folder}/model.pt2").module()',
+}
+
+
+def _loading_code(facts: dict[str, Any]) -> str:
+    filled = f"torch.nn.functional.pad(ids, (0, {facts['max_seq_len']} - ids.size(1)))"
+    inputs = "ids" if facts["takes_shorter"] else filled
+    return _LOADING_CODE.format(opened=_OPENED[facts["file"]], inputs=inputs)
+
+# %% ../../nbs/04_scripted_gpt.ipynb #6fec7c32
 class _TokenLoss(nn.Module):
     def forward(self, logits: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
         return token_loss(logits, labels, weight)
@@ -222,7 +252,7 @@ class _ScriptedTask(Recipe[ScriptedConfig]):
         super().__init__(config, assets)
         self.facts, self.tokenizer = read_json(assets / "model.json"), load_tokenizer(assets)
         self.model = ModelFile(assets / self.facts["file"], pick_device(config.device))
-        self.token_loss = _TokenLoss()
+        self.token_loss, self.loading_code = _TokenLoss(), _loading_code(self.facts)
         # A file does not say which weights are the embedding and the head, but their shapes do.
         weights, vocab_size = self.model.named_parameters(), self.facts["vocab_size"]
         self.not_for_muon = ("position", "wpe", *(n for n, w in weights if vocab_size in w.shape))
@@ -239,11 +269,16 @@ class _ScriptedTask(Recipe[ScriptedConfig]):
     def to_compile(self) -> list[nn.Module]:
         return [self.token_loss]  # torch.compile cannot see into TorchScript
 
-# %% ../../nbs/04_scripted_gpt.ipynb #4309f7ac
+# %% ../../nbs/04_scripted_gpt.ipynb #bc9c76a8
 class ScriptedRecipe(_ScriptedTask):
     """Fine-tune the language model in a TorchScript or .pt2 file, which must be one you trust."""
 
     config_class = ScriptedConfig
+    description = (
+        "A language model with its code, in `model.pt` (TorchScript) or `model.pt2` "
+        "(torch.export), with its tokenizer and, in `model.json`, the length of its window. "
+        "The file is a program: open it only if you trust whoever made it."
+    )
 
     @classmethod
     def prepare(cls, config: ScriptedConfig, assets: Path) -> None:

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Seq2SeqConfig', 'Seq2SeqRecipe']
 
-# %% ../../nbs/05_seq2seq.ipynb #ddf33405
+# %% ../../nbs/05_seq2seq.ipynb #013c07da
 import shutil
 from dataclasses import asdict, dataclass
 from itertools import chain
@@ -33,6 +33,7 @@ from trainlib.models.encoder_decoder import (
     architecture,
     build_model,
     fit_to_tokenizer,
+    is_known,
     load_model,
     pair_loss,
     plain_generation,
@@ -43,7 +44,7 @@ from trainlib.models.encoder_decoder import (
 )
 from ..models.sampling import seeded
 
-# %% ../../nbs/05_seq2seq.ipynb #4e4b7b71
+# %% ../../nbs/05_seq2seq.ipynb #aab2ab28
 _SMALL = "google/flan-t5-small"
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
@@ -62,9 +63,11 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "full": {
         **{"base_model": "google/flan-t5-large", "batch_size": 20, "epochs": 10},
         **{"lr": 3e-5, "schedule": "linear", "warmup_share": 0.06, "beta2": 0.999},
-        **{"eval_every": 100, "save_every": 0, "save_each_epoch": True},
+        **{"eval_every": 100, "save_every": 0, "save_each_epoch": True, "compile": True},
     },
 }
+
+# %% ../../nbs/05_seq2seq.ipynb #601c6d0c
 _Length = Annotated[int, Field(ge=4)]  # room for the special tokens and some text
 
 
@@ -90,6 +93,12 @@ class Seq2SeqConfig(RecipeConfig):
             return cls.presets[preset] | {"base_model": _SMALL, "from_config": False}
         return cls.presets[preset]
 
+    def pretrained_names(self) -> list[str]:
+        if self.from_config:
+            return [self.base_model] if self.base_model and not is_known(self.base_model) else []
+        in_lesson = None if self.data_path or self.preset == "smoke" else _SMALL  # its tokenizer
+        return list(dict.fromkeys(filter(None, [self.base_model, in_lesson])))
+
     def read_texts(self, path: str | Path) -> TextPairs:
         columns = self.text_column, self.target_column
         return read_pairs(Path(path).expanduser(), self.cache, columns)
@@ -101,7 +110,13 @@ class Seq2SeqConfig(RecipeConfig):
             return texts, self.read_texts(self.val_path)
         return texts.split(self.val_share, self.split_seed)
 
-# %% ../../nbs/05_seq2seq.ipynb #ddaefba5
+# %% ../../nbs/05_seq2seq.ipynb #f1792833
+def _base_name(config: Seq2SeqConfig) -> str:
+    if not config.base_model:
+        raise UserError(f"Give a base_model, such as {_SMALL}, or set from_config.")
+    return config.base_model
+
+
 def _both_sides(*parts: TextPairs) -> chain[str]:
     return chain.from_iterable(part.column(name) for part in parts for name in ("text", "target"))
 
@@ -123,6 +138,17 @@ def _tokenizer_for(config: Seq2SeqConfig, train: TextPairs, val: TextPairs) -> A
         notice(f"The tokenizer loses part of the data: {trip}{remedy}")
     return tokenizer
 
+# %% ../../nbs/05_seq2seq.ipynb #fdc53ed8
+def _format_for(config: Seq2SeqConfig, shape: Any, tokenizer: Any) -> PairFormat:
+    limits = config.max_source_len, config.max_target_len
+    positions = getattr(shape, "max_position_embeddings", None) or max(limits) + 1
+    form = PairFormat(config.prefix, min(limits[0], positions), min(limits[1], positions - 1))
+    if form.sources(tokenizer, ["a"])[1] == [True]:
+        raise UserError(
+            "The prefix leaves no room for a text. Shorten it, or raise max_source_len."
+        )
+    return form
+
 
 def _report_cuts(pairs: Pairs, form: PairFormat, role: str) -> None:
     if len(pairs.truncated):
@@ -133,18 +159,20 @@ def _report_cuts(pairs: Pairs, form: PairFormat, role: str) -> None:
             f"max_target_len is {form.max_target_len}."
         )
 
-
-def _base_name(config: Seq2SeqConfig) -> str:
-    if not config.base_model:
-        raise UserError(f"Give a base_model, such as {_SMALL}, or set from_config.")
-    return config.base_model
-
-# %% ../../nbs/05_seq2seq.ipynb #e8fbae44
+# %% ../../nbs/05_seq2seq.ipynb #62d40fcd
 def _grow(model: Any, config: Seq2SeqConfig, tokenizer: Any, train: Pairs) -> None:
     ids = ((row["source"], row["target"]) for row in train.ids)
     grow_embeddings(model, load_tokenizer(_base_name(config)), tokenizer, ids)
 
 
+def _generation_for(shape: Any, base: Any, train: Pairs) -> Any:
+    longest = int(train.lengths[:, 1].max())
+    generation = plain_generation(shape if base is None else base.generation_config, longest)
+    if shape.model_type in ("mbart", "plbart"):  # their decoders start from a target's last token
+        generation.decoder_start_token_id = train.ids[0]["target"][-1]
+    return generation
+
+# %% ../../nbs/05_seq2seq.ipynb #35c23fe0
 def _prepare(config: Seq2SeqConfig, assets: Path) -> None:
     texts = config.split_texts()
     report_skipped([*texts[0].skipped, *texts[1].skipped], Path(config.save_dir) / "skipped.txt")
@@ -153,13 +181,7 @@ def _prepare(config: Seq2SeqConfig, assets: Path) -> None:
     tokenizer = _tokenizer_for(config, *texts)
     tokenizer.save_pretrained(assets)
 
-    limits = config.max_source_len, config.max_target_len
-    positions = getattr(shape, "max_position_embeddings", None) or max(limits) + 1
-    form = PairFormat(config.prefix, min(limits[0], positions), min(limits[1], positions - 1))
-    if form.sources(tokenizer, ["a"])[1] == [True]:
-        raise UserError(
-            "The prefix leaves no room for a text. Shorten it, or raise max_source_len."
-        )
+    form = _format_for(config, shape, tokenizer)
     train, val = (Pairs(part, tokenizer, form, config.cache) for part in texts)
     _report_cuts(train, form, "training")
     _report_cuts(val, form, "held-out")
@@ -172,11 +194,7 @@ def _prepare(config: Seq2SeqConfig, assets: Path) -> None:
     if config.dropout is not None:
         set_dropout(shape, config.dropout)
     shape.save_pretrained(assets)
-    longest = int(train.lengths[:, 1].max())  # an answer that runs on past this is stuck in a loop
-    generation = plain_generation(shape if base is None else base.generation_config, longest)
-    if shape.model_type in ("mbart", "plbart"):  # their decoders start from a target's last token
-        generation.decoder_start_token_id = train.ids[0]["target"][-1]
-    generation.save_pretrained(assets)
+    _generation_for(shape, base, train).save_pretrained(assets)
     write_json(assets / "seq2seq.json", {"format": asdict(form), "tied_head": tied})
     write_json(assets / "previews.json", texts[1].table[:4])
 
@@ -216,12 +234,8 @@ class _Seq2SeqTask(Recipe[Seq2SeqConfig]):
         stem.with_suffix(".txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
         return [stem.with_suffix(".txt")]
 
-# %% ../../nbs/05_seq2seq.ipynb #c565c14b
-class Seq2SeqRecipe(_Seq2SeqTask):
-    """Fine-tune an encoder-decoder, such as Flan-T5, on pairs of texts in JSONL, CSV or TSV."""
-
-    config_class = Seq2SeqConfig
-
+# %% ../../nbs/05_seq2seq.ipynb #503a7187
+class _Seq2SeqData(_Seq2SeqTask):
     @classmethod
     def prepare(cls, config: Seq2SeqConfig, assets: Path) -> None:
         _prepare(config, assets)
@@ -246,6 +260,30 @@ class Seq2SeqRecipe(_Seq2SeqTask):
 
     def _tokenized(self, texts: TextPairs) -> Pairs:
         return Pairs(texts, self.tokenizer, self.form, self.config.cache)
+
+# %% ../../nbs/05_seq2seq.ipynb #f71c5ba5
+_LOADING_CODE = """\
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+model = AutoModelForSeq2SeqLM.from_pretrained(folder)
+tokenizer = AutoTokenizer.from_pretrained(folder)
+ids = model.generate(**tokenizer({text!r}, return_tensors="pt"))
+print(tokenizer.decode(ids[0], skip_special_tokens=True))
+"""
+
+
+class Seq2SeqRecipe(_Seq2SeqData):
+    """Fine-tune an encoder-decoder, such as Flan-T5, on pairs of texts in JSONL, CSV or TSV."""
+
+    config_class = Seq2SeqConfig
+    description = (
+        "An encoder-decoder for transformers, which reads one text and writes another, with its "
+        "tokenizer. `seq2seq.json` has the prefix that goes before each text, and the lengths."
+    )
+
+    def __init__(self, config: Seq2SeqConfig, assets: Path) -> None:
+        super().__init__(config, assets)
+        self.loading_code = _LOADING_CODE.format(text=f"{config.prefix}Delete row")
 
     def write_export(self, folder: Path) -> None:
         private = shutil.ignore_patterns("previews.json")  # rows of the user's data
