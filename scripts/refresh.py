@@ -1,27 +1,49 @@
 """Run notebooks (by default all) and store their outputs in nbs/. Lessons train for real."""
 
-import sys
+import argparse
+import base64
+import io
+import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import nbformat
 import papermill
+from PIL import Image
 
 NOTEBOOKS = Path(__file__).resolve().parents[1] / "nbs"
 
 
-def refresh(path: Path) -> None:
+def save_cover(cell: Any, path: Path) -> None:
+    """The last picture of the cell tagged `cover` stands for its lesson in the map and README."""
+    pictures = [out.data["image/png"] for out in cell.outputs if "image/png" in out.get("data", {})]
+    picture = Image.open(io.BytesIO(base64.b64decode(pictures[-1]))).convert("RGB")
+    picture.save(NOTEBOOKS / "pictures" / f"{path.stem}.png", optimize=True)
+
+
+def refresh(path: Path, folder: Path) -> None:
+    """Run a notebook in a new `folder`, where it finds no earlier run and no prepared data."""
+    folder.mkdir(parents=True)
+    os.environ["TRAINLIB_CACHE"] = str(folder / "cache")
+    executed = papermill.execute_notebook(path, folder / path.name, cwd=folder, progress_bar=False)
+    outputs = {cell.id: cell.get("outputs") for cell in executed.cells}
     notebook = nbformat.read(path, as_version=4)
-    with TemporaryDirectory() as scratch:  # so that no earlier run is found and continued
-        executed = papermill.execute_notebook(path, None, cwd=scratch, progress_bar=False)
-    for cell, result in zip(notebook.cells, executed.cells, strict=True):
+    for cell in notebook.cells:
         if cell.cell_type == "code":
-            cell.outputs = result.outputs
+            cell.outputs = outputs.get(cell.id, [])
+        if "cover" in cell.metadata.get("tags", []):
+            save_cover(cell, path)
     nbformat.write(notebook, path)
 
 
 if __name__ == "__main__":
     everything = sorted([*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("[a-z]*/*.ipynb")])
-    for path in [Path(name).resolve() for name in sys.argv[1:]] or everything:
-        print(path.name, flush=True)
-        refresh(path)
+    parser = argparse.ArgumentParser("python course.py refresh", description=__doc__)
+    parser.add_argument("notebooks", nargs="*", type=Path, default=everything)
+    parser.add_argument("--keep", type=Path, help="a new folder in which to leave the runs")
+    args = parser.parse_args()
+    with TemporaryDirectory() as scratch:
+        for path in [path.resolve() for path in args.notebooks]:
+            print(path.name, flush=True)
+            refresh(path, Path(args.keep or scratch).resolve() / path.parent.name / path.stem)

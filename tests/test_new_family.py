@@ -104,3 +104,8 @@ def test_it_learns_a_users_names_in_any_alphabet(run, tmp_path, capsys):
         json.loads(printed(capsys, "eval", r, "--data_path", own)) for r in (mine, run)
     )
     assert fitted["val_loss"] < other["val_loss"] / 2
+
+
+def test_a_base_model_that_it_would_ignore_is_refused(run, tmp_path, capsys):
+    assert main([*SMOKE, "--save_dir", str(tmp_path), "--base_model", str(run)]) == 2
+    assert "cannot start from a base_model" in capsys.readouterr().err

@@ -36,7 +36,17 @@ def test_the_parameters_cell_lists_every_field_as_none(path):
     [cell] = tagged(notebook, "parameters")
     assert sorted(assigned_names(cell.source)) == sorted([*config.options(), "teach"])
     assert all(line.value.value is None for line in ast.parse(cell.source).body)
-    assert len(tagged(notebook, "solution")) == 3
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("nbs/[0-9]*.ipynb")), ids=lambda path: path.stem)
+def test_a_lesson_reads_whole_as_it_is_stored(path):
+    notebook = nbformat.read(path, 4)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    prose = " ".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 3
+    assert len(prose.split()) >= 1000
+    assert len(tagged(notebook, "solution")) == 3 and len(tagged(notebook, "cover")) == 1
+    assert f"pictures/{path.stem}.png" in (ROOT / "nbs/index.ipynb").read_text("utf-8")
 
 
 def test_stored_outputs_are_clean_and_links_lead_somewhere():
@@ -48,7 +58,7 @@ def test_stored_outputs_are_clean_and_links_lead_somewhere():
         assert not re.search(r"/(tmp|home|root|work|Users)/", texts), path
         assert path.stat().st_size < 1.5e6, path
         prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
-        for link in re.findall(r"\]\(([^:)#]+\.(?:ipynb|md))", prose):
+        for link in re.findall(r"\]\(([^:)#]+\.(?:ipynb|md|png|mp3))", prose):
             assert (path.parent / link).exists(), (path, link)
 
 

@@ -162,7 +162,7 @@ def _out_of_memory(size: int) -> OutOfMemory:
     )
     return OutOfMemory(f"Out of memory with {size} example{'s' * (size > 1)} at a time. {remedy}")
 
-# %% ../../nbs/core/passes.ipynb #a1420d45
+# %% ../../nbs/core/passes.ipynb #b8a1999d
 def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) -> None:
     """Choose the micro-batch size, then set up DDP, compiling and CUDA graphs around it."""
     config, hardware, cuda = passes.config, passes.hardware, passes.hardware.device.type == "cuda"
@@ -196,7 +196,9 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
     passes.objective.zero_grad()
     passes.discard()
     if hardware.compile:
-        torch._dynamo.config.recompile_limit = 64  # one for each bucket
+        # Each bucket needs a graph for each kind of block. Past the limit, it would run eagerly.
+        limits, needed = torch._dynamo.config, max(256, 8 * len(np.unique(buckets)))
+        limits.recompile_limit = limits.accumulated_recompile_limit = needed
         for module in task.to_compile():
             module.compile(dynamic=False)
     if not sharded:

@@ -26,7 +26,7 @@ from .task import Examples, Task, data_fingerprint
 from .trainer import fit
 from .weights import load_weights
 
-# %% ../../nbs/core/recipe.ipynb #f8a1c9df
+# %% ../../nbs/core/recipe.ipynb #e540850f
 _C = TypeVar("_C", bound=RecipeConfig)
 
 
@@ -49,6 +49,8 @@ class Recipe(Task, Generic[_C]):
 
     def initialize(self) -> None:
         """Load `base_model`, if `__init__` has not. Called only when there is no checkpoint."""
+        if self.config.base_model:
+            raise UserError(f"{self.config.recipe} cannot start from a base_model. Leave it out.")
 
     @abstractmethod
     def data(self) -> tuple[Examples, Examples]:

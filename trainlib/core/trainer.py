@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['update', 'fit']
 
-# %% ../../nbs/core/trainer.ipynb #a0567993
+# %% ../../nbs/core/trainer.ipynb #d3277d58
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ from .fused import check_fusable, fused_step
 from .hardware import Hardware
 from .milestones import finish, milestone, prune
 from .passes import fit_to_memory, read, recomputing
-from .progress import LivePlot, Progress, in_notebook
+from .progress import LivePlot, Progress, in_notebook, show_plot
 from .reporting import CsvLogs, Pace, Reporter, RunInfo
 from .runs import check_data, claim, resume_source, take_over, write_record
 from .samplers import Rows
@@ -127,7 +127,7 @@ def fit(
     task.set_training(False)
     return summary
 
-# %% ../../nbs/core/trainer.ipynb #93ecff05
+# %% ../../nbs/core/trainer.ipynb #75ace8db
 def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
     config, hardware, folder = training.config, training.hardware, training.folder
     data, source = data_fingerprint(training.train, training.val), resume_source(config)
@@ -160,6 +160,8 @@ def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
 def _finished(training: Training) -> dict[str, Any]:
     summary = read_json(training.folder / "summary.json")
     _say(training, f"{training.folder.name} has already finished. For a new run, change save_dir.")
+    if training.config.progress and in_notebook():
+        show_plot(training.folder)
     if summary["step"] in training.checkpoints.steps():
         training.load_weights(summary["step"])
     else:

@@ -174,7 +174,7 @@ class _ChatTask(_ChatModel):
         perplexity = float((sums["loss"] / sums["count"]).exp())
         return {"val_perplexity": perplexity, "exact_match": float(sums["exact"]) / len(indices)}
 
-# %% ../../nbs/03_dora_chat.ipynb #f7f46de7
+# %% ../../nbs/03_dora_chat.ipynb #ecd4aced
 class _ChatData(_ChatTask):
     @classmethod
     def prepare(cls, config: ChatConfig, assets: Path) -> None:
@@ -195,6 +195,9 @@ class _ChatData(_ChatTask):
         if reasons:
             notice(f"Skipped {len(reasons)}, such as {reasons[0]}.")
         return examples
+
+    def initialize(self) -> None:
+        """Nothing is left to load: `__init__` has the base, and new adapters change nothing."""
 
     def data(self) -> tuple[Conversations, Conversations]:
         config, run = self.config, Path(self.config.save_dir)

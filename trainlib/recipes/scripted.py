@@ -269,7 +269,7 @@ class _ScriptedTask(Recipe[ScriptedConfig]):
     def to_compile(self) -> list[nn.Module]:
         return [self.token_loss]  # torch.compile cannot see into TorchScript
 
-# %% ../../nbs/04_scripted_gpt.ipynb #bc9c76a8
+# %% ../../nbs/04_scripted_gpt.ipynb #1457133b
 class ScriptedRecipe(_ScriptedTask):
     """Fine-tune the language model in a TorchScript or .pt2 file, which must be one you trust."""
 
@@ -283,6 +283,9 @@ class ScriptedRecipe(_ScriptedTask):
     @classmethod
     def prepare(cls, config: ScriptedConfig, assets: Path) -> None:
         _prepare(config, assets)
+
+    def initialize(self) -> None:
+        """Nothing is left to load: the file brings its weights."""
 
     def data(self) -> tuple[Examples, Examples]:
         config = self.config
