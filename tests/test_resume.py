@@ -12,7 +12,6 @@ from toy import At, Tagger, examples, files_limited_to, flat, train
 from trainlib.core.checkpoints import Checkpoints
 from trainlib.core.errors import Stopped, UserError
 from trainlib.core.files import read_json, write_json
-from trainlib.core.hardware import Hardware
 from trainlib.core.reporting import read_log
 from trainlib.core.weights import load_weights, weights_of
 
@@ -177,7 +176,7 @@ def test_auto_is_adamw_where_memory_allows_and_stays_what_it_was(tmp_path, monke
     train(tmp_path / "roomy", optimizer="auto")
     assert read_json(tmp_path / "roomy/config.json")["config"]["optimizer"] == "adamw"
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(Hardware, "gpu_memory", lambda self: 100_000)
+        patch.setattr("trainlib.core.optimizers.gpu_memory", lambda device: 100_000)
         train(tmp_path / "tight", None, [At(3)], optimizer="auto")
     continued = train(tmp_path / "tight", optimizer="auto")
     assert torch.equal(flat(continued), flat(train(tmp_path / "8bit", optimizer="adamw8bit")))

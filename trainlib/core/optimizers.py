@@ -3,7 +3,8 @@
 # %% auto #0
 __all__ = ['choose_optimizer', 'Updater']
 
-# %% ../../nbs/core/optimizers.ipynb #ef89c898
+# %% ../../nbs/core/optimizers.ipynb #6c444b52
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,11 +16,11 @@ from .averaging import EMA, SNOO
 from .clipping import PercentileClip
 from .config import TrainConfig
 from .errors import UserError, notice
-from .hardware import Hardware
+from .hardware import Hardware, gpu_memory
 from .muon import Muon
 from .weights import laid_out_like
 
-# %% ../../nbs/core/optimizers.ipynb #6c87715b
+# %% ../../nbs/core/optimizers.ipynb #50065ceb
 def choose_optimizer(model: nn.Module, config: TrainConfig, hardware: Hardware) -> str:
     """`config.optimizer`, where `auto` is fused AdamW unless that would crowd some rank's GPU."""
     if config.optimizer != "auto":
@@ -28,7 +29,7 @@ def choose_optimizer(model: nn.Module, config: TrainConfig, hardware: Hardware) 
     size = sum(
         w.numel() * (16 if w.requires_grad else w.element_size()) for w in model.parameters()
     )
-    roomy = config.fsdp or size < 0.4 * hardware.gpu_memory()
+    roomy = config.fsdp or size < 0.4 * (gpu_memory(hardware.device) or math.inf)
     return "adamw" if hardware.smallest(int(roomy)) else "paged_adamw8bit"
 
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['load_batch', 'add_sums', 'read', 'Objective', 'recomputing', 'Passes', 'fit_to_memory', 'keep_master_weights']
 
-# %% ../../nbs/core/passes.ipynb #4d5e2427
+# %% ../../nbs/core/passes.ipynb #fe422879
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from .config import TrainConfig
 from .errors import UserError, notice
 from .graphs import Replayer
-from .hardware import Hardware
+from .hardware import Hardware, gpu_memory
 from .memory import OutOfMemory, fits, largest_that_fits
 from .samplers import Rows, cut, derive_seed
 from .task import Batch, Examples, Sums, Task
@@ -162,7 +162,7 @@ def _out_of_memory(size: int) -> OutOfMemory:
     )
     return OutOfMemory(f"Out of memory with {size} example{'s' * (size > 1)} at a time. {remedy}")
 
-# %% ../../nbs/core/passes.ipynb #b8a1999d
+# %% ../../nbs/core/passes.ipynb #41c62a57
 def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) -> None:
     """Choose the micro-batch size, then set up DDP, compiling and CUDA graphs around it."""
     config, hardware, cuda = passes.config, passes.hardware, passes.hardware.device.type == "cuda"
@@ -197,7 +197,7 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
     passes.discard()
     if hardware.compile:
         # Each bucket needs a graph for each kind of block. Past the limit, it would run eagerly.
-        limits, needed = torch._dynamo.config, max(256, 8 * len(np.unique(buckets)))
+        limits, needed = torch._dynamo.config, max(256, 16 * len(np.unique(buckets)))
         limits.recompile_limit = limits.accumulated_recompile_limit = needed
         for module in task.to_compile():
             module.compile(dynamic=False)
@@ -211,7 +211,7 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
 
 def _start_replaying(passes: Passes) -> None:
     # Recordings keep their memory to themselves, so evaluation needs as much again.
-    roomy = passes.hardware.peak_memory() < 0.45 * passes.hardware.gpu_memory()
+    roomy = passes.hardware.peak_memory() < 0.45 * gpu_memory(passes.hardware.device)
     if roomy and passes.hardware.ranks == 1 and not passes.config.gradient_checkpointing:
         torch.cuda.empty_cache()
         passes.replayer = Replayer(passes._backward)

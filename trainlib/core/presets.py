@@ -3,24 +3,23 @@
 # %% auto #0
 __all__ = ['Presets', 'RecipeConfig']
 
-# %% ../../nbs/core/presets.ipynb #a8bdd693
+# %% ../../nbs/core/presets.ipynb #4d74f181
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-import torch
 from pydantic import Field, NonNegativeInt
 
 from .config import FLOOR, LENGTH, WARMUP, TrainConfig, coerce, option
 from .errors import UserError, unknown
-from .hardware import is_modern_gpu, pick_device
+from .hardware import gpu_memory, is_modern_gpu, pick_device
 
-# %% ../../nbs/core/presets.ipynb #7c661c7d
+# %% ../../nbs/core/presets.ipynb #3814bb45
 def _default_preset(device_name: str) -> str:
     device = pick_device(device_name)
     # A card sold as 16 GB reports a little less.
-    large = is_modern_gpu(device) and torch.cuda.get_device_properties(device).total_memory > 15e9
+    large = is_modern_gpu(device) and gpu_memory(device) > 15e9
     return "gpu" if large else "cpu"
 
 

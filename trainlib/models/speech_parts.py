@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['prepare_speech', 'load_base']
 
-# %% ../../nbs/models/speech_parts.ipynb #49b50bb7
+# %% ../../nbs/models/speech_parts.ipynb #d47cad0a
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from ..core.errors import UserError
+from ..core.errors import UserError, notice
 from ..core.files import cached, fingerprint, read_json, write_json
 from ..core.pretrained import locate
 from ..core.weights import load_weights, weights_of
@@ -75,7 +75,7 @@ def _fit(recordings: Sequence[Recording], config: SpeechFields) -> FrontEnd:
         front_end.codec = load_codec(config.codec, config.n_codebooks)
     return front_end
 
-# %% ../../nbs/models/speech_parts.ipynb #f1734041
+# %% ../../nbs/models/speech_parts.ipynb #000a012a
 def _for_recordings(config: SpeechFields, assets: Path, base: FrontEnd | None) -> FrontEnd:
     if names_an_object(config.codec):
         raise UserError(
@@ -84,6 +84,8 @@ def _for_recordings(config: SpeechFields, assets: Path, base: FrontEnd | None) -
         )
     items, _ = select_recordings(config.data_path, config)
     trained_on = np.setdiff1d(np.arange(len(items)), split_recordings(items, config)[1])
+    if base and config.codec:
+        notice(f"base_model speaks in its own codec's codes, so {config.codec} is not used.")
     front_end = base or _fit([items[index] for index in trained_on], config)
     front_end.alphabet = (front_end.alphabet or Alphabet()).extended(item.text for item in items)
     front_end.save(assets)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['FlowConfig', 'FlowRecipe']
 
-# %% ../../nbs/07_text_to_image.ipynb #ddcbf66f
+# %% ../../nbs/07_text_to_image.ipynb #66770745
 import math
 import shutil
 from dataclasses import asdict, dataclass
@@ -19,7 +19,7 @@ from torch import nn
 from ..core.config import Share, option
 from ..core.errors import UserError, notice
 from ..core.files import read_json, write_json
-from ..core.hardware import pick_device
+from ..core.hardware import gpu_memory, pick_device
 from ..core.losses import Loss, MedianBalancer
 from ..core.optimizers import Updater
 from ..core.recipe import Recipe
@@ -60,7 +60,7 @@ class _FlowFields(PartFields):
     def brush(self) -> Brush:
         return Brush(self.sample_steps, self.guidance, self.negative_prompt)
 
-# %% ../../nbs/07_text_to_image.ipynb #eff66ec7
+# %% ../../nbs/07_text_to_image.ipynb #49907dd5
 _QUICK: dict[str, Any] = {
     **{"optimizer": "muon", "schedule": "linear", "warmup_share": 0.03, "ema_decay": 0.99},
     **{"time_sampling": "logit_normal", "logit_mean": 1.0, "unet_layers": 1},
@@ -106,6 +106,9 @@ class FlowConfig(_FlowFields):
     @classmethod
     def preset_values(cls, preset: str, given: dict[str, Any]) -> dict[str, Any]:
         values = cls.presets[preset] | {"pad_pictures": "data_path" not in given}  # emoji, on white
+        large = preset == "full" and gpu_memory(pick_device(given.get("device", "auto"))) > 35e9
+        if large and not given.get("fused_backward"):
+            values["gradient_checkpointing"] = False  # smaller micro-batches cost less than that
         # A fused update never holds the whole gradient, so it cannot clip by its norm.
         return values | ({"grad_clip": 0} if given.get("fused_backward") else {})
 
