@@ -3,9 +3,10 @@
 # %% auto #0
 __all__ = ['choose_optimizer', 'Updater']
 
-# %% ../../nbs/core/optimizers.ipynb #6c444b52
+# %% ../../nbs/core/optimizers.ipynb #74b23342
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,17 +21,18 @@ from .hardware import Hardware, gpu_memory
 from .muon import Muon
 from .weights import laid_out_like
 
-# %% ../../nbs/core/optimizers.ipynb #50065ceb
-def choose_optimizer(model: nn.Module, config: TrainConfig, hardware: Hardware) -> str:
-    """`config.optimizer`, where `auto` is fused AdamW unless that would crowd some rank's GPU."""
+# %% ../../nbs/core/optimizers.ipynb #2d73a26c
+def choose_optimizer(model: nn.Module, config: TrainConfig, hardware: Hardware) -> TrainConfig:
+    """`config` with `auto` settled: fused AdamW, unless that would crowd some rank's GPU."""
     if config.optimizer != "auto":
-        return config.optimizer
+        return config
     # A weight that trains costs 16 bytes with its gradient and moments. Activations need the rest.
     size = sum(
         w.numel() * (16 if w.requires_grad else w.element_size()) for w in model.parameters()
     )
     roomy = config.fsdp or size < 0.4 * (gpu_memory(hardware.device) or math.inf)
-    return "adamw" if hardware.smallest(int(roomy)) else "paged_adamw8bit"
+    roomy = bool(hardware.smallest(int(roomy)))
+    return replace(config, optimizer="adamw" if roomy else "paged_adamw8bit")
 
 
 def _adamw(weights: list[Tensor], config: TrainConfig) -> Optimizer:

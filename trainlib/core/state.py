@@ -3,13 +3,13 @@
 # %% auto #0
 __all__ = ['Counters', 'Training']
 
-# %% ../../nbs/core/state.ipynb #830b6932
+# %% ../../nbs/core/state.ipynb #9533865a
 import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class Counters:
         applied = self.step - self.skipped
         return self.loss_sum / applied if applied else math.nan
 
-# %% ../../nbs/core/state.ipynb #a56edc99
+# %% ../../nbs/core/state.ipynb #7889c355
 class Training:
     """A run in progress."""
 
@@ -65,7 +65,7 @@ class Training:
         if not len(train) or (val is not None and not len(val)):
             raise UserError("There are no training or no held-out examples. Give more data.")
         self.hardware = Hardware.choose(config, task.fp16_problem)
-        config = replace(config, optimizer=choose_optimizer(task.model, config, self.hardware))
+        config = choose_optimizer(task.model, config, self.hardware)
         self.task, self.config, self.train, self.val = task, config, train, val
         keep_master_weights(task)
         self.objective, self.sharded = Objective(task), config.fsdp and self.hardware.ranks > 1
