@@ -5,23 +5,22 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from benchmarks import language, media
+from benchmarks import arithmetic, language, media
 from benchmarks.harness import Job
 
 CASES = language.CASES | media.CASES
-TOLERANCE = 0.03  # how far the mean losses of the timed updates may differ
+TOLERANCE = 0.03  # how far the mean losses of a window of updates may differ
 
 
 def contend(case: str, name: str, tiny: bool, folder: Path) -> None:
     job = Job(CASES[case], tiny, folder)
     CASES[case].contenders[name](job)
-    (folder / "result.json").write_text(json.dumps(job.result() | {"warm_up": job.warm_up}))
+    (folder / "result.json").write_text(json.dumps(job.result()))
 
 
 def measure(case: str, tiny: bool) -> dict[str, Any]:
@@ -39,19 +38,21 @@ def measure(case: str, tiny: bool) -> dict[str, Any]:
     return results
 
 
-def report(case: str, results: dict[str, Any]) -> bool:
+def report(case: str, results: dict[str, Any], peak: float) -> bool:
     """Print a case's rows. Says whether all contenders ran, and learned alike."""
     good = results.keys() == CASES[case].contenders.keys()
     for name, result in results.items():
         first = next(iter(results.values()))
-        loss, reference = (fmean(r["losses"][r["warm_up"] :]) for r in (result, first))
-        agrees = abs(loss / reference - 1) < TOLERANCE
+        curves = zip(result["window_losses"], first["window_losses"], strict=True)
+        gaps = [abs(loss / reference - 1) for loss, reference in curves]
+        agrees, operations = all(gap < TOLERANCE for gap in gaps), result["operations_per_target"]
+        share = f"{result['rate'] * operations / peak:.1%}" if operations else ""
         print(
             f"| {case} | {name} | {result['rate']:,.0f} {result['unit']}/s "
             f"({min(result['rates']):,.0f} to {max(result['rates']):,.0f}) "
-            f"| {first['rate'] / result['rate']:.2f} | {result['peak_memory_gb']:.1f} GB "
-            f"| {result['start_up_seconds']:.0f} s "
-            f"| {result['losses'][0]:.3f}, {loss:.3f}{'' if agrees else ' DIFFERS'} |",
+            f"| {first['rate'] / result['rate']:.2f} | {share} | {result['peak_memory_gb']:.1f} GB "
+            f"| {result['start_up_seconds']:.0f} s | {result['compile_seconds']:.0f} s "
+            f"| {max(gaps):.2%}{'' if agrees else ' DIFFERS'} |",
             flush=True,
         )
         good &= agrees
@@ -72,13 +73,15 @@ def main() -> int:
         contend(args.cases[0], args.one[0], tiny, Path(args.one[1]))
         return 0
     device = "CPU, with tiny models" if tiny else torch.cuda.get_device_name()
-    print(f"{device}, torch {torch.__version__}\n")
-    print("| case | loop | median rate (range) | lead of trainlib | memory | start-up | loss |")
-    print("|---|---|---|---|---|---|---|")
+    peak, source = arithmetic.peak(torch.device("cpu" if tiny else "cuda"))
+    print(f"{device}, torch {torch.__version__}, peak {peak / 1e12:.3g} TFLOP/s ({source})\n")
+    columns = ["case", "loop", "median rate (range)", "lead of trainlib", "share of peak"]
+    columns += ["memory", "start-up", "compiling", "loss differs by"]
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     everything, good = {}, True
     for case in args.cases or CASES:
         everything[case] = measure(case, tiny)
-        good &= report(case, everything[case])
+        good &= report(case, everything[case], peak)
         if args.out:
             args.out.write_text(json.dumps(everything))
     return 0 if good else 1

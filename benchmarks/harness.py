@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.utils import calculate_time_spent
 
 from trainlib.api import find_recipe
 from trainlib.core.hardware import Hardware, pick_device
@@ -33,13 +34,14 @@ class Case:
     warm_up: int = 10
     timed: int = 40
     tiny: dict[str, Any] = field(default_factory=dict)  # on top of `smoke`, in the CPU mode
+    operations: Callable[[Any, Any, Rows], float] | None = None  # from `arithmetic`
 
 
 class Job:
     """A case's model, starting weights and batches, and the clock of one contender."""
 
     def __init__(self, case: Case, tiny: bool, folder: Path) -> None:
-        self.warm_up, timed = (2, WINDOWS) if tiny else (case.warm_up, case.timed)
+        self.warm_up, timed = (4, 4 * WINDOWS) if tiny else (case.warm_up, case.timed)
         self.steps, self.window = self.warm_up + timed, timed // WINDOWS
         fixed = {"total_steps": self.steps + 1, "schedule": "constant", "warmup_steps": 0}
         fixed |= {"from_config": True, "save_dir": folder, "progress": False, "preview_every": 0}
@@ -62,6 +64,9 @@ class Job:
         size = self.config.examples_per_update
         sampler = BucketSampler(self.train.buckets(), size, self.config.seed, self.train.spill)
         self.rows: list[Rows] = [sampler.rows(step + 1) for step in range(self.steps)]
+        # Counted now, since a baseline may take the recipe's model apart.
+        count, timed_rows = case.operations, self.rows[self.warm_up :]
+        self.operations = count and sum(count(self.recipe, self.train, r) for r in timed_rows)
         self.losses: list[Any] = []
         self.marks: list[float] = []
         self.began = time.perf_counter()
@@ -104,13 +109,18 @@ class Job:
         counts = [self.train.targets(rows) for rows in self.rows[self.warm_up :]]
         windows = [counts[n : n + self.window] for n in range(0, len(counts), self.window)]
         rates = [sum(c) / (b - a) for c, (a, b) in zip(windows, pairwise(self.marks), strict=True)]
+        losses = [float(loss) for loss in self.losses]
+        ends = range(self.warm_up, self.steps + 1, self.window)
         return {
             "rate": statistics.median(rates),
+            "operations_per_target": self.operations and self.operations / sum(counts),
+            "compile_seconds": calculate_time_spent()["total_wall_time"],
+            "window_losses": [statistics.fmean(losses[a:b]) for a, b in pairwise(ends)],
             "rates": rates,
             "unit": self.recipe.unit,
             "start_up_seconds": self.marks[0] - self.began,
             "peak_memory_gb": Hardware(None, self.device).peak_memory() / 1e9,
-            "losses": [float(loss) for loss in self.losses],
+            "losses": losses,
         }
 
 

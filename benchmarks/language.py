@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks import arithmetic
 from benchmarks.harness import Case, Job, mean_loss, ours, stock_loop, stock_trainer
 from trainlib.core.losses import IGNORE
 from trainlib.core.task import Batch
@@ -159,29 +160,47 @@ def seq2seq_trainer(job: Job) -> None:
     stock_trainer(job, job.recipe.model, _pair_batches(job, None))
 
 
-_WITH_ADAMW = {"trainlib": ours, "trainlib, adamw": partial(ours, optimizer="adamw")}
+_WITH_8_BIT = {"trainlib": ours, "trainlib, 8-bit": partial(ours, optimizer="paged_adamw8bit")}
 _DENSE = {"n_experts": 1, "embed_dim": 768, "n_layers": 12, "n_heads": 12, "ffn_dim": 2048}
 _DENSE |= {"vocab_size": 50_304, "max_seq_len": 1024, "batch_size": 32, "accumulate_steps": 1}
+# `full` at half its width and length, a third of its depth and a quarter of its vocabulary.
+_SMALL = {"vocab_size": 8000, "embed_dim": 128, "n_heads": 4, "max_seq_len": 128, "n_experts": 8}
+_SMALL |= {"batch_size": 2, "accumulate_steps": 8, "lr": 3e-4}
 CASES = {
     "gpt": Case(
         "gpt",
-        _WITH_ADAMW
+        _WITH_8_BIT
         | {"plain": gpt_plain, "peer": partial(gpt_trainer, compile=False)}
         | {"peer, compiled": partial(gpt_trainer, compile=True)},
         timed=24,
+        tiny=_SMALL | {"micro_batch_size": 16},
+        operations=arithmetic.gpt,
     ),
     "dense": Case(
         "gpt",
         {"trainlib": ours, "peer": gpt_compiled},
-        _DENSE | {"optimizer": "adamw"},
-        tiny={"n_experts": 1},
+        _DENSE,
+        tiny=_SMALL | {"n_experts": 1, "batch_size": 16, "accumulate_steps": 1},
+        operations=arithmetic.gpt,
     ),
-    "chat": Case("chat", _WITH_ADAMW | {"plain": chat_plain, "peer": chat_trainer}, {}, 12, 12),
-    "scripted": Case("scripted", {"trainlib": ours, "plain": scripted_plain}, timed=100),
+    "chat": Case(
+        "chat",
+        {"trainlib": ours, "plain": chat_plain, "peer": chat_trainer},
+        warm_up=12,
+        timed=12,
+        operations=arithmetic.chat,
+    ),
+    "scripted": Case(
+        "scripted",
+        {"trainlib": ours, "plain": scripted_plain},
+        timed=100,
+        operations=arithmetic.scripted,
+    ),
     "seq2seq": Case(
         "seq2seq",
         {"trainlib": ours, "plain": seq2seq_plain, "peer": seq2seq_trainer},
         warm_up=24,
         timed=24,
+        operations=arithmetic.seq2seq,
     ),
 }

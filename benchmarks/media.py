@@ -97,7 +97,6 @@ def flow_peer(job: Job) -> None:
     stock_loop(job, job.recipe.model, partial(_flow_loss, job), fused=True)
 
 
-_FLOW_UNLEASHED = {"optimizer": "adamw", "gradient_checkpointing": False}
 CASES = {
     "tts": Case(
         "tts",
@@ -112,7 +111,7 @@ CASES = {
     ),
     "flow": Case(
         "flow",
-        {"trainlib": ours, "trainlib, adamw, no recomputing": partial(ours, **_FLOW_UNLEASHED)}
+        {"trainlib": ours, "trainlib, compiled": partial(ours, compile=True)}
         | {"plain": flow_plain, "peer": flow_peer},
         {"data_path": _latents, "batch_size": 16, "text_cache_gb": 0},
         warm_up=3,

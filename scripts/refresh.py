@@ -4,6 +4,7 @@ import argparse
 import base64
 import io
 import os
+import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,6 +23,17 @@ def save_cover(cell: Any, path: Path) -> None:
     picture.save(NOTEBOOKS / "pictures" / f"{path.stem}.png", optimize=True)
 
 
+def as_last_shown(outputs: list[Any]) -> list[Any]:
+    """Without the earlier states of progress bars, which a git host would show as well."""
+    kept: list[Any] = []
+    for output in outputs:
+        if kept and "name" in output and kept[-1].get("name") == output.name:
+            kept[-1].text = re.sub(r".*\r(?!\n)", "", kept[-1].text + output.text)
+        else:
+            kept.append(output)
+    return kept
+
+
 def refresh(path: Path, folder: Path) -> None:
     """Run a notebook in a new `folder`, where it finds no earlier run and no prepared data."""
     folder.mkdir(parents=True)
@@ -31,7 +43,7 @@ def refresh(path: Path, folder: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            cell.outputs = outputs.get(cell.id, [])
+            cell.outputs = as_last_shown(outputs.get(cell.id, []))
         if "cover" in cell.metadata.get("tags", []):
             save_cover(cell, path)
     nbformat.write(notebook, path)

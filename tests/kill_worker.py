@@ -9,7 +9,9 @@ import time
 from pathlib import Path
 
 import accelerate  # noqa: F401  (imported once here, and not in every child)
+import datasets  # noqa: F401
 import torch._dynamo  # noqa: F401
+from diffusers import AutoencoderKL, UNet2DConditionModel  # noqa: F401
 from transformers import AutoTokenizer, Qwen3MoeForCausalLM  # noqa: F401
 
 from trainlib import api
@@ -18,13 +20,17 @@ from trainlib.core.reporting import read_log
 STEPS = 60
 
 
-def start(folder, play):
+def start(folder, recipe, play):
     if pid := os.fork():
         return pid
-    settings = {"total_steps": STEPS, "save_every": 2, "eval_every": 5, "export_weights": "best"}
-    settings |= {"dropout": 0.1, "ema_decay": 0.9, "revive_every": 10, "batch_size": 4}
-    places = {"data_path": play, "save_dir": folder / "run", "cache_dir": folder / "cache"}
-    api.train("gpt", "smoke", device="cpu", progress=False, **settings, **places)
+    settings = {"total_steps": STEPS, "save_every": 2, "eval_every": 10, "export_weights": "best"}
+    settings |= {"ema_decay": 0.9, "batch_size": 4, "eval_examples": 2, "preview_every": 30}
+    settings |= {"save_dir": folder / "run", "cache_dir": folder / "cache"}
+    own = {"dropout": 0.1, "revive_every": 10}
+    options = api.find_recipe(recipe).config_class.options()
+    settings |= {name: value for name, value in own.items() if name in options}
+    settings |= {"data_path": play} if recipe in ("gpt", "scripted") else {}
+    api.train(recipe, "smoke", device="cpu", progress=False, **settings)
     os._exit(0)
 
 
@@ -38,12 +44,12 @@ def kill_when(pid, condition, delay):
     return os.WIFSIGNALED(os.waitpid(pid, 0)[1])
 
 
-def drafting(place):
-    """Whether a half-written folder has appeared at `place` since now."""
+def drafting(root, pattern):
+    """Whether a half-written folder has appeared at `pattern` since now."""
 
     def drafts():
         try:
-            return {(path, path.stat().st_mtime_ns) for path in place.glob(".*.draft")}
+            return {(path, path.stat().st_mtime_ns) for path in root.glob(pattern)}
         except FileNotFoundError:
             return set()
 
@@ -60,26 +66,26 @@ def past(log, step):
     )
 
 
+DRAFTS = {
+    "assets": "run/.assets.draft",
+    "cache": "cache/v*/.*.draft",
+    "save": "run/checkpoints/.*.draft",
+    "export": "run/.export.draft",
+}
+
 if __name__ == "__main__":
-    root, play, count = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
-    dice, run, killed = random.Random(0), root / "killed/run", []
-    assert os.waitpid(start(root / "whole", play), 0)[1] == 0
-    places = {
-        "assets": run,
-        "cache": root / "killed/cache/v1",
-        "save": run / "checkpoints",
-        "export": run,
-    }
-    middle = [dice.choice(["save", "update"]) for _ in range(count - 5)]
-    for number, moment in enumerate(["assets", "cache", "save", "update", *middle, "export"]):
+    root, job, count = Path(sys.argv[1]), sys.argv[2:4], int(sys.argv[4])
+    dice, folder, killed = random.Random(0), root / "killed", []
+    assert os.waitpid(start(root / "whole", *job), 0)[1] == 0
+    first = ["assets", *["cache"] * (root / "whole/cache").exists(), "save", "update"]
+    middle = [dice.choice(["save", "update"]) for _ in range(count - len(first) - 1)]
+    for number, moment in enumerate([*first, *middle, "export"]):
         if moment == "update":
-            condition, delay = (
-                past(run / "train_log.csv", number * STEPS // count),
-                dice.random() / 20,
-            )
+            condition = past(folder / "run/train_log.csv", number * (STEPS - 15) // count)
+            delay = dice.random() / 50
         else:
-            condition, delay = drafting(places[moment]), dice.random() / 500
-        if kill_when(start(root / "killed", play), condition, delay):
+            condition, delay = drafting(folder, DRAFTS[moment]), dice.random() / 500
+        if kill_when(start(folder, *job), condition, delay):
             killed.append(moment)
-    assert os.waitpid(start(root / "killed", play), 0)[1] == 0
+    assert os.waitpid(start(folder, *job), 0)[1] == 0
     print(json.dumps(killed))

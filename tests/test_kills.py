@@ -6,22 +6,26 @@ from pathlib import Path
 
 import pytest
 
+from trainlib import api
+from trainlib.core.checkpoints import Checkpoints
+
+EVERY_RECIPE = [pytest.param(name, 20, marks=pytest.mark.slow) for name in api.recipe_names()]
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends SIGKILL")
-@pytest.mark.parametrize("kills", [5, pytest.param(20, marks=pytest.mark.slow)])
-def test_a_run_killed_again_and_again_equals_an_unbroken_one(tmp_path, play, kills):
-    command = [
-        sys.executable,
-        Path(__file__).with_name("kill_worker.py"),
-        tmp_path,
-        play,
-        str(kills),
-    ]
+@pytest.mark.parametrize(("recipe", "kills"), [("gpt", 5), *EVERY_RECIPE])
+def test_a_run_killed_again_and_again_equals_an_unbroken_one(tmp_path, play, recipe, kills):
+    worker = Path(__file__).with_name("kill_worker.py")
     printed = subprocess.check_output(
-        command, env=os.environ | {"OMP_NUM_THREADS": "1"}, timeout=1800
+        [sys.executable, worker, tmp_path, recipe, play, str(kills)],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        timeout=1800,
     )
     killed = json.loads(printed.splitlines()[-1])
-    assert len(killed) == kills and {"cache", "save", "update", "export"} <= set(killed)
-    for name in ("train_log.csv", "eval_log.csv", "export/model.safetensors"):
-        whole, broken = (tmp_path / run / "run" / name for run in ("whole", "killed"))
-        assert broken.read_bytes() == whole.read_bytes()
+    whole, broken = (tmp_path / run / "run" for run in ("whole", "killed"))
+    assert len(killed) == kills and {"assets", "save", "update", "export"} <= set(killed)
+    assert ("cache" in killed) == (tmp_path / "whole/cache").exists()
+    last = Checkpoints(whole).path(Checkpoints(whole).last())
+    files = [*whole.glob("*.csv"), *whole.glob("export/**/*.safetensors")]
+    for file in [*files, *last.glob("*.safetensors")]:
+        assert (broken / file.relative_to(whole)).read_bytes() == file.read_bytes(), file.name

@@ -87,8 +87,11 @@ _PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-# %% ../../nbs/02_moe_gpt.ipynb #9f1c1172
-_SMALL_TEXT = {"vocab_size": 1024, "dropout": 0.1, "weight_decay": 0.4, "ema_decay": 0.99}
+# %% ../../nbs/02_moe_gpt.ipynb #b6bcd841
+_SMALL_TEXT = {
+    **{"vocab_size": 1024, "batch_size": 16, "total_steps": 1700, "preview_every": 680},
+    **{"lr": 8e-3, "min_lr_share": 0.08, "weight_decay": 0.7, "ema_decay": 0.996},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
