@@ -23,10 +23,15 @@ def contend(case: str, name: str, tiny: bool, folder: Path) -> None:
     (folder / "result.json").write_text(json.dumps(job.result()))
 
 
+def contenders(case: str, tiny: bool) -> list[str]:
+    """Nothing is compiled on a CPU, so those contenders would only repeat others there."""
+    return [name for name in CASES[case].contenders if not (tiny and "compiled" in name)]
+
+
 def measure(case: str, tiny: bool) -> dict[str, Any]:
     results = {}
     with TemporaryDirectory() as scratch:
-        for number, name in enumerate(CASES[case].contenders):
+        for number, name in enumerate(contenders(case, tiny)):
             folder = Path(scratch, str(number))
             command = [sys.executable, "-m", "benchmarks", case, "--one", name, str(folder)]
             done = subprocess.run(command + ["--cpu"] * tiny, capture_output=True, text=True)
@@ -39,8 +44,8 @@ def measure(case: str, tiny: bool) -> dict[str, Any]:
 
 
 def report(case: str, results: dict[str, Any], peak: float) -> bool:
-    """Print a case's rows. Says whether all contenders ran, and learned alike."""
-    good = results.keys() == CASES[case].contenders.keys()
+    """Print a case's rows. Says whether they learned alike."""
+    good = True
     for name, result in results.items():
         first = next(iter(results.values()))
         curves = zip(result["window_losses"], first["window_losses"], strict=True)
@@ -62,7 +67,7 @@ def report(case: str, results: dict[str, Any], peak: float) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
-    parser.add_argument("--cpu", action="store_true", help="tiny models; the default with no GPU")
+    parser.add_argument("--cpu", action="store_true", help="small models; the default with no GPU")
     parser.add_argument("--out", type=Path, help="a JSON file for all figures and loss curves")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -72,7 +77,7 @@ def main() -> int:
     if args.one:
         contend(args.cases[0], args.one[0], tiny, Path(args.one[1]))
         return 0
-    device = "CPU, with tiny models" if tiny else torch.cuda.get_device_name()
+    device = "CPU, with small models" if tiny else torch.cuda.get_device_name()
     peak, source = arithmetic.peak(torch.device("cpu" if tiny else "cuda"))
     print(f"{device}, torch {torch.__version__}, peak {peak / 1e12:.3g} TFLOP/s ({source})\n")
     columns = ["case", "loop", "median rate (range)", "lead of trainlib", "share of peak"]
@@ -81,6 +86,7 @@ def main() -> int:
     everything, good = {}, True
     for case in args.cases or CASES:
         everything[case] = measure(case, tiny)
+        good &= list(everything[case]) == contenders(case, tiny)
         good &= report(case, everything[case], peak)
         if args.out:
             args.out.write_text(json.dumps(everything))

@@ -194,6 +194,7 @@ CASES = {
         "scripted",
         {"trainlib": ours, "plain": scripted_plain},
         timed=100,
+        tiny={"vocab_size": 2048, "embed_dim": 128, "ffn_dim": 512, "max_seq_len": 128},
         operations=arithmetic.scripted,
     ),
     "seq2seq": Case(

@@ -108,6 +108,7 @@ CASES = {
         {"data_path": _shards},
         warm_up=60,
         timed=60,
+        tiny={"embed_dim": 128, "n_heads": 4, "ffn_dim": 192, "batch_size": 16, "lr": 3e-4},
     ),
     "flow": Case(
         "flow",
@@ -116,6 +117,6 @@ CASES = {
         {"data_path": _latents, "batch_size": 16, "text_cache_gb": 0},
         warm_up=3,
         timed=8,
-        tiny={"text_cache_gb": 0},
+        tiny={"text_cache_gb": 0, "unet_channels": (96,), "resolution": 32},
     ),
 }

@@ -8,7 +8,7 @@ from trainlib.core.presets import RecipeConfig
 from trainlib.core.samplers import Rows
 from trainlib.data.corpus import read_corpus, split_corpus
 from trainlib.data.tables import read_table
-from trainlib.data.text import read_windows, split_windows
+from trainlib.data.text import read_windows, split_windows, tokenizer_from_text
 from trainlib.data.tokenizers import check_round_trip, encode, load_tokenizer, train_tokenizer
 
 AWKWARD = "3.14, кто-то {a}\n<|end|> and more"
@@ -124,3 +124,12 @@ def test_a_bad_table_is_named_with_its_line(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
         list(read_table(tmp_path / name, ["text", "target"]))
+
+
+def test_a_large_text_teaches_its_tokenizer_from_an_even_sample(tmp_path, monkeypatch):
+    file = tmp_path / "large.txt"
+    file.write_text("early words\n" * 50_000 + "later phrases\n" * 50_000)
+    monkeypatch.setattr("trainlib.data.text._TOKENIZER_SAMPLE", 200_000)
+    monkeypatch.setattr("trainlib.data.text.train_tokenizer", lambda texts, size: "".join(texts))
+    seen = tokenizer_from_text(file, RecipeConfig(), 300)
+    assert len(seen) < 250_000 and "early" in seen and "later" in seen

@@ -149,7 +149,7 @@ def _long_enough(windows: Windows, path: Path) -> Windows:
         )
     return windows
 
-# %% ../../nbs/data/text.ipynb #f04ed293
+# %% ../../nbs/data/text.ipynb #12975d8f
 def training_corpus(path: str | Path, config: RecipeConfig) -> Corpus:
     """The text at `path`, less what `config` holds out."""
     corpus = read_corpus(path)
@@ -162,11 +162,17 @@ def training_corpus(path: str | Path, config: RecipeConfig) -> Corpus:
     return Corpus(spans or corpus.spans)
 
 
+_TOKENIZER_SAMPLE = 32_000_000  # characters
+
+
 def tokenizer_from_text(path: Path, config: RecipeConfig, vocab_size: int) -> Any:
     """A new tokenizer, learned from the part of the text at `path` that is not held out."""
     if is_token_file(path):
         raise UserError(f"{path} holds token ids. Give the existing tokenizer_path that made it.")
-    return train_tokenizer(training_corpus(path, config).pieces(), vocab_size)
+    corpus = training_corpus(path, config)
+    # Learning holds every distinct word in memory, and an even sample has all the common ones.
+    every = math.ceil(sum(span.stop - span.start for span in corpus.spans) / _TOKENIZER_SAMPLE)
+    return train_tokenizer(islice(corpus.pieces(), 0, None, every or 1), vocab_size)
 
 
 def split_windows(
