@@ -1,0 +1,97 @@
+"""Runs that a release trained until they had learned something must give what they gave then.
+
+Each archive has the run, its data and cache, what it generated, and in expected.json its settings
+and losses. Paths in it were made relative. Never regenerate one: add a folder beside it.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from trainlib import api
+from trainlib.core import recipe
+from trainlib.core.files import read_json
+from trainlib.core.reporting import read_log
+
+ARCHIVES = sorted(Path(__file__).with_name("stored_runs").glob("learned-*/*.zip"))
+UNFINISHED = [archive for archive in ARCHIVES if "unfinished" in archive.stem]
+
+
+def over(archives):
+    return pytest.mark.parametrize("stored", archives, indirect=True, ids=lambda path: path.stem)
+
+
+@pytest.fixture
+def stored(request, tmp_path, monkeypatch):
+    shutil.unpack_archive(request.param, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    if (tmp_path / "cache").exists():
+        monkeypatch.setenv("TRAINLIB_CACHE", str(tmp_path / "cache"))
+    return read_json(tmp_path / "expected.json")
+
+
+def evaluates_as_stored(stored):
+    return abs(api.evaluate("run", device="cpu")["val_loss"] - stored["val_loss"]) < 1e-4
+
+
+def loudness(file):
+    """The spectrogram, since the phases of a wave depend on the processor's rounding."""
+    wave = torch.from_numpy(soundfile.read(file)[0])
+    return wave.stft(512, window=torch.hann_window(512), return_complex=True).abs()
+
+
+def generates_as_stored(stored):
+    old, new = Path(stored["output"]), Path(f"new_{stored['output']}")
+    api.generate("run", stored["prompt"], out=new, device="cpu", **stored["options"])
+    if old.suffix == ".png":
+        return np.abs(np.asarray(Image.open(old), int) - np.asarray(Image.open(new))).max() <= 1
+    if old.suffix == ".wav":
+        old, new = loudness(old), loudness(new)
+        return old.shape == new.shape and (old - new).norm() < 0.02 * old.norm()
+    return old.read_bytes() == new.read_bytes()
+
+
+def test_every_released_recipe_has_one():
+    names = {"gpt", "chat", "scripted", "seq2seq", "tts", "flow", "gpt-unfinished"}
+    assert names <= {archive.stem for archive in ARCHIVES}
+
+
+@over(ARCHIVES)
+def test_it_evaluates_and_generates_as_it_did_also_when_exported_again(stored):
+    assert stored["val_loss"] < 0.7 * read_log("run/eval_log.csv")["val_loss"][0]
+    cached = sorted(Path().glob("cache/*/[!.]*"))
+    assert evaluates_as_stored(stored)
+    assert sorted(Path().glob("cache/*/[!.]*")) == cached, "the stored cache was not used"
+    assert generates_as_stored(stored)
+    loaded = api.find_recipe(stored["recipe"]).load("run", device="cpu").saved_weights()
+    *_, newest = sorted(Path("run/checkpoints").iterdir())
+    saved = load_file(min(newest.glob("*.safetensors")))  # the average, if there is one
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+    api.export("run", device="cpu")
+    assert generates_as_stored(stored)
+
+
+@over(UNFINISHED)
+def test_an_unfinished_one_ends_as_it_did(stored):
+    summary, ending = api.train(stored["recipe"], "smoke", **stored["fields"]), stored["ending"]
+    losses = read_log("run/train_log.csv")["batch_loss"][-len(ending["batch_loss"]) :]
+    assert losses == pytest.approx(ending["batch_loss"], abs=1e-3)
+    assert summary["val_loss"] == pytest.approx(ending["val_loss"], abs=1e-3)
+
+
+@over(ARCHIVES)
+def test_one_tensor_left_unloaded_is_noticed(stored, monkeypatch):
+    load_weights = recipe.load_weights
+
+    def all_but_one(into, weights, source):
+        name = next(name for name in into if into[name].ndim > 1)
+        load_weights(into, weights | {name: into[name].clone()}, source)
+
+    monkeypatch.setattr(recipe, "load_weights", all_but_one)
+    assert not evaluates_as_stored(stored)
