@@ -1,4 +1,6 @@
 import os
+import shutil
+from functools import cache
 
 import pytest
 
@@ -30,3 +32,25 @@ def gpt_run(tmp_path_factory, play):
     run = tmp_path_factory.mktemp("gpt") / "run"
     api.train("gpt", "smoke", data_path=play, save_dir=run, save_every=10, device="cpu")
     return run
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """Gives a recipe's small data and a finished run on it, made once. Do not change them."""
+    import small
+
+    @cache
+    def make(name):
+        folder = tmp_path_factory.mktemp(name)
+        data = small.data_for(name, folder)
+        small.train(name, folder / "run", data_path=data)
+        return data, folder / "run"
+
+    return make
+
+
+@pytest.fixture
+def own(name, trained, tmp_path):
+    """The small data of the recipe `name`, and this test's own copy of the run on it."""
+    data, run = trained(name)
+    return data, shutil.copytree(run, tmp_path / "run")

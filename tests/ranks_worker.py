@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import small
 import torch
 from toy import At, Tagger, examples, flat, train
 
@@ -77,6 +78,10 @@ if __name__ == "__main__":
         (root / f"error{rank}.txt").write_text(str(error))
     sharded = EXPERTS | {"revive_every": 0, "fsdp": True}
     api.train("gpt", "smoke", data_path=play, save_dir=root / "fsdp experts", **sharded)
+    skipping = small.with_layerdrop(root / f"bart{rank}") | {"layerdrop": 0.1}
+    skipping |= {"data_path": small.data_for("seq2seq", root / f"pairs{rank}"), "total_steps": 12}
+    for seed in range(3):  # the trial pass may happen to use every layer
+        small.train("seq2seq", root / f"layerdrop{seed}", seed=seed, **skipping)
     try:  # last, since the ranks cannot meet again afterwards
         train(root / "failed", OnRankOne("error"))
     except (UserError, ValueError) as error:

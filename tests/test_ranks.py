@@ -91,6 +91,10 @@ def test_what_cannot_be_sharded_is_refused_by_name(play, tmp_path, recipe, setti
         api.train(recipe, "smoke", data_path=play, save_dir=tmp_path, fsdp=True, **settings)
 
 
+def test_layers_that_are_skipped_at_random_do_not_stop_two_ranks(two):
+    assert all(Checkpoints(two / f"layerdrop{seed}").last() == 12 for seed in range(3))
+
+
 def test_an_error_while_one_rank_prepares_stops_both_with_its_message(two):
     assert all("gone.txt does not exist" in (two / f"error{n}.txt").read_text() for n in (0, 1))
 

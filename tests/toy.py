@@ -49,6 +49,22 @@ class Tagger(Task):
         return Loss(token_loss(logits, batch["labels"], batch["weight"]))
 
 
+class Overfitting(Tagger):
+    """Its held-out loss is lowest at the step `best`."""
+
+    def __init__(self, best):
+        super().__init__()
+        self.best, self.step = best, 0
+
+    def after_update(self, step, sums, updater):
+        self.step = step
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        made_up = batch["weight"].sum() * (1 + abs(self.step - self.best))
+        return loss if self.model.training else Loss(made_up)
+
+
 class At(Reporter):
     """Does something after one update; by default, presses Ctrl+C."""
 

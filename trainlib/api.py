@@ -5,8 +5,10 @@ __all__ = ['recipe_names', 'find_recipe', 'train', 'generation_options', 'genera
 
 # %% ../nbs/api.ipynb #dc4a96a4
 import inspect
+import os
 import pkgutil
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +27,22 @@ def find_recipe(name: str) -> Any:
     from trainlib.core.recipe import Recipe
 
     module = import_module(f"trainlib.recipes.{name}")
-    classes = (kind for _, kind in inspect.getmembers(module, inspect.isclass))
-    return next(c for c in classes if Recipe in c.__mro__ and c.__module__ == module.__name__)
+    classes = [
+        kind
+        for _, kind in inspect.getmembers(module, inspect.isclass)
+        if Recipe in kind.__mro__ and kind.__module__ == module.__name__
+    ]
+    complete = [c for c in classes if hasattr(c, "config_class") and not inspect.isabstract(c)]
+    if not complete:
+        raise UserError(f"{module.__name__} has no Recipe with a config_class and all its methods.")
+    return max(complete, key=lambda kind: (kind.__name__.endswith("Recipe"), len(kind.__mro__)))
 
 
 def _recipe_of(run: str | Path) -> tuple[Any, Path]:
+    from trainlib.core.files import _expanded
     from trainlib.core.recipe import recipe_name
 
-    run = Path(run).expanduser()
+    run = _expanded(run)
     return find_recipe(recipe_name(run)), run
 
 # %% ../nbs/api.ipynb #9a59a46c
@@ -50,20 +60,30 @@ def generation_options(run: str | Path) -> dict[str, inspect.Parameter]:
 
 def generate(run: str | Path, prompt: str = "", **options: Any) -> str:
     """Generate from a run or an export. Recipes that make a file say where they put it."""
+    from trainlib.core._manifest import explaining_damage
     from trainlib.core.config import coerce
-    from trainlib.core.recipe import exported
+    from trainlib.core.files import _expanded
+    from trainlib.core.recipe import _check_out, _needed_files, exported
+    from trainlib.data.reading import sample_path
 
     (kind, run), known = _recipe_of(run), generation_options(run)
-    out = None if "out" in known else options.pop("out", None)
+    out = options.pop("out", None) or kind._default_out
     for name in options.keys() - known.keys():
         raise unknown("option", name, known)
     options = {name: coerce(name, value, known[name].annotation) for name, value in options.items()}
-    if out and not Path(out).parent.is_dir():
-        raise UserError(f"Cannot write {out}: the folder {Path(out).parent} does not exist.")
-    with exported(kind, run, options.get("device", "auto")) as folder:
-        text = kind.generate(folder, prompt, **options)
     if out:
-        Path(out).write_text(text + "\n", encoding="utf-8")
+        out = _expanded(out)
+        inputs = [_expanded(value) for value in options.values() if isinstance(value, str)]
+        needed = [sample_path(""), *filter(os.path.isfile, inputs)]
+        _check_out(out, chain(needed, _needed_files(kind, run)))
+        if "out" in known:
+            options["out"], out = coerce("out", out, known["out"].annotation), None
+        elif not out.parent.is_dir():
+            raise UserError(f"Cannot write {out}: the folder {out.parent} does not exist.")
+    with exported(kind, run, options.get("device", "auto")) as folder, explaining_damage(folder):
+        text = kind.generate(folder, coerce("prompt", prompt, str), **options)
+    if out:
+        out.write_text(text + "\n", encoding="utf-8")
     return text
 
 

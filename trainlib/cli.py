@@ -5,7 +5,7 @@ __all__ = ['main']
 
 # %% ../nbs/cli.ipynb #02de9724
 import io
-import json
+import os
 import shlex
 import sys
 from argparse import SUPPRESS, ArgumentParser
@@ -126,7 +126,7 @@ def _generate(words: Sequence[str]) -> None:
     parser.add_argument("run")
     _add_flag(parser, "prompt", "the text to start from")
     _add_flag(parser, "out", "a file to write the result to")
-    runs = [word for word in words if not word.startswith("-") and Path(word).expanduser().is_dir()]
+    runs = [word for word in words if os.path.isdir(os.path.expanduser(word))]  # noqa: PTH111, PTH112
     first = words[0] if words and not words[0].startswith("-") else next(iter(runs), None)
     options = api.generation_options(first) if first else {}
     for name, item in options.items():
@@ -151,9 +151,11 @@ def _eval(words: Sequence[str]) -> None:
     parser = _on_checkpoint("eval", _eval.__doc__)
     _add_flag(parser, "data_path", "data to evaluate on; by default the run's held-out examples")
     values = _parse(parser, words, ["checkpoint", "device", "data_path"])
+    from trainlib.core.files import _to_json
+
     with redirect_stdout(sys.stderr):
         measures = api.evaluate(**values)
-    print(json.dumps(measures))
+    print(_to_json(measures))
 
 
 def _export(words: Sequence[str]) -> None:
@@ -207,7 +209,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """The `trainlib` command. Returns its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected one is not UTF-8
-        sys.stdout.reconfigure(encoding="utf-8")
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     functions = (_train, _generate, _eval, _export, _run, _lessons, _gather)
     commands = {function.__name__[1:]: function for function in functions}
     parser = ArgumentParser("trainlib", description="Train and use the models of the course.")

@@ -16,13 +16,17 @@ import papermill
 from jupyter_client.manager import KernelManager
 
 from .core.errors import Stopped, UserError, unknown
+from .core.files import _expanded
 from .core.lessons import assigned_names
 
 # %% ../nbs/jobs.ipynb #7e8909e9
 def _check(lesson: Path, parameters: dict[str, Any]) -> None:
     if not lesson.is_file():
         raise UserError(f"There is no notebook at {lesson}.")
-    cells = nbformat.read(lesson, as_version=4).cells
+    try:
+        cells = nbformat.read(lesson, as_version=4).cells
+    except Exception:  # nbformat raises whatever its first look at the contents does
+        raise UserError(f"{lesson} is not a Jupyter notebook. Name a lesson's .ipynb.") from None
     tagged = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
     if parameters and not tagged:
         raise UserError(f"{lesson} has no cell tagged `parameters`, so it cannot take any.")
@@ -33,7 +37,10 @@ def _check(lesson: Path, parameters: dict[str, Any]) -> None:
 
 def run_lesson(lesson: Path, out: Path, parameters: dict[str, Any]) -> None:
     """Execute `lesson` into the notebook `out`, with this Python, printing what it prints."""
+    lesson, out = _expanded(lesson), _expanded(out)
     _check(lesson, parameters)
+    if out.exists() and out.suffix != ".ipynb" and (out.is_file() or out.is_dir()):
+        raise UserError(f"{out} exists and is no notebook. Name the executed copy with .ipynb.")
     if out.resolve() == lesson.resolve():
         raise UserError(f"{out} is the lesson itself. Give the executed copy another name.")
     out.parent.mkdir(parents=True, exist_ok=True)

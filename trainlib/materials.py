@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 from .core.errors import UserError
+from .core.files import _expanded
 from .data.reading import sample_path
 
 # %% ../nbs/materials.ipynb #4436bbec
@@ -28,7 +29,7 @@ def _course_files(root: Path) -> list[Path]:
 
 def copy_lessons(folder: str | Path) -> list[Path]:
     """Add what `folder` lacks of the course. Returns the files that differ and were kept."""
-    root, folder, kept = sample_path("").parent, Path(folder).expanduser(), []
+    root, folder, kept = sample_path("").parent, _expanded(folder), []
     if folder.is_file():
         raise UserError(f"{folder} is a file. Give a folder, new or existing.")
     for name in _course_files(root):

@@ -15,10 +15,11 @@ from huggingface_hub import constants
 
 from .api import find_recipe
 from .core.errors import UserError, notice, say
+from .core.files import _expanded
 from .core.pretrained import locate
 
 # %% ../nbs/offline.ipynb #b21c3009
-_FOLDERS = (".", "additional_chat_templates", "unet", "vae")
+_FOLDERS = (".", "additional_chat_templates", "unet", "vae", "scheduler")
 _DESCRIPTIONS = r".*\.(json|txt|jinja|model|spm|tiktoken)|(LICEN[CS]E|NOTICE).*"
 _USUAL = r"((diffusion_)?pytorch_)?model((\.safetensors)?-\d+-of-\d+)?"
 _WEIGHTS = (rf"{_USUAL}\.safetensors", rf"{_USUAL}\.bin", r".*\.safetensors")
@@ -62,7 +63,7 @@ def _is_path(name: str) -> bool:
 # %% ../nbs/offline.ipynb #42acdcec
 def gather(recipe: str, folder: str | Path, preset: str | None = None, **fields: Any) -> list[str]:
     """Download what a recipe would load with these settings, and return the Hub names."""
-    kind, folder = find_recipe(recipe).config_class, Path(folder).expanduser()
+    kind, folder = find_recipe(recipe).config_class, _expanded(folder)
     if folder.is_file():
         raise UserError(f"{folder} is a file. Give a folder, new or existing.")
     configs = [

@@ -5,6 +5,7 @@ __all__ = ['write_card']
 
 # %% ../../nbs/core/cards.ipynb #ea64549d
 import json
+import re
 from collections.abc import Mapping
 from inspect import cleandoc
 from pathlib import Path
@@ -15,28 +16,20 @@ from .files import write_text
 from .task import Task
 
 # %% ../../nbs/core/cards.ipynb #b158fcb9
-def _shared_values(config: TrainConfig) -> dict[str, Any]:
-    values = config.to_dict()
-    for name, item in config.options().items():
-        path = Path(values[name]).expanduser() if item.metadata["path"] and values[name] else None
-        if path and (path.is_absolute() or path.exists()):  # a Hub name stays whole
-            values[name] = path.resolve().name
-    return values
+def _code(text: str) -> str:
+    """Markdown that shows `text` as it is, whatever is in it."""
+    text = " ".join(text.splitlines())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
 def _data(values: Mapping[str, Any]) -> str:
     if "data_path" not in values:
         return "Examples that a program gave to `fit`."
-    source = (
-        f"`{values['data_path']}`"
-        if values["data_path"]
-        else "trainlib's sample, whose licences and credits are in its `data_samples/README.md`"
-    )
-    held = (
-        f"`{values['val_path']}`"
-        if values["val_path"]
-        else f"a part that was held out, with `split_seed` {values['split_seed']}"
-    )
+    sample = "trainlib's sample, whose licences and credits are in its `data_samples/README.md`"
+    part = f"a part that was held out, with `split_seed` {values['split_seed']}"
+    source = _code(values["data_path"]) if values["data_path"] else sample
+    held = _code(values["val_path"]) if values["val_path"] else part
     return f"Trained on {source}. Measured on {held}."
 
 # %% ../../nbs/core/cards.ipynb #22c7d6ec
@@ -70,13 +63,23 @@ folder = "export"  # the folder that holds this file
 """
 
 
-def write_card(folder: Path, task: Task, config: TrainConfig, facts: Mapping[str, Any]) -> None:
-    """Write an export's README.md. `facts` are its step and whatever was measured at that step."""
-    values, recipe = _shared_values(config), getattr(config, "recipe", None)
+def write_card(
+    folder: Path,
+    task: Task,
+    config: TrainConfig,
+    facts: Mapping[str, Any],
+    in_effect: Mapping[str, Any] | None = None,
+) -> None:
+    """Write an export's README.md. `facts` are its step and whatever was measured at that step.
+
+    `in_effect` has the true values of the settings that were overruled, or None if unused.
+    """
+    values = config.to_dict() | {name: path.name for name, path in config._local_paths().items()}
+    values, recipe = values | dict(in_effect or {}), getattr(config, "recipe", None)
     settings = [
         f"{name}: {json.dumps(values[name], ensure_ascii=False)}"
         for name, item in config.options().items()
-        if not item.metadata["free"] and values[name] != item.default
+        if not item.metadata["free"] and values[name] not in (None, item.default)
     ]
     shown = {name: f"{v:.4g}" if isinstance(v, float) else v for name, v in facts.items()}
     card = _CARD.format(

@@ -6,7 +6,9 @@ __all__ = ['Checkpoints']
 # %% ../../nbs/core/checkpoints.ipynb #76d99796
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ._manifest import Manifest
 from .errors import UserError, notice
 from trainlib.core.files import (
-    FORMAT_VERSION,
-    atomic_folder,
+    _expanded,
+    _own_folder,
     check_format,
     read_json,
     remove_folder,
@@ -28,21 +31,38 @@ from .shard_files import read_shards
 from .weights import save_weights
 
 # %% ../../nbs/core/checkpoints.ipynb #2eb70d8e
-def _is_whole(folder: Path) -> bool:
+_MANIFEST, _SCORE = "manifest.json", "score.json"
+
+
+def _added_files(checkpoint: Path) -> list[str]:
+    return [name for name in Manifest(checkpoint, _MANIFEST).foreign() if name != _SCORE]
+
+
+def _remove(checkpoint: Path) -> None:
+    if not (checkpoint.is_symlink() or _added_files(checkpoint)):
+        return remove_folder(checkpoint)
+    Manifest(checkpoint, _MANIFEST).remove()
+    for name in (_SCORE, _MANIFEST):
+        (checkpoint / name).unlink(missing_ok=True)
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
     try:
-        manifest = read_json(folder / "manifest.json")
-        whole = all((folder / name).stat().st_size == n for name, n in manifest["sizes"].items())
-    except (FileNotFoundError, UserError):
-        return False
-    check_format(manifest["format_version"], folder)
-    return whole
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # format 1 has no checksums, so its damage shows only here
+        raise UserError(
+            f"{file} cannot be read. Move its folder away, and the checkpoint before it is used."
+        ) from error
 
 # %% ../../nbs/core/checkpoints.ipynb #cc887a63
 class Checkpoints:
     """The checkpoints of one run folder."""
 
     def __init__(self, run: Path) -> None:
-        self.root = run / "checkpoints"
+        self.root = _expanded(run) / "checkpoints"
 
     def path(self, step: int) -> Path:
         return self.root / f"step_{step:06d}"
@@ -51,39 +71,59 @@ class Checkpoints:
         names = (re.fullmatch(r"step_(\d{6,})", path.name) for path in self.root.glob("step_*"))
         return sorted(int(name[1]) for name in names if name)
 
+    def _is_whole(self, step: int) -> bool:
+        manifest = Manifest(self.path(step), _MANIFEST)
+        check_format(manifest.record.get("format_version", 1), self.path(step))
+        return manifest.is_whole()
+
+    def _first_whole(self, steps: Iterable[int], warn: bool = False) -> int:
+        steps = list(steps)
+        found = next(filter(self._is_whole, steps), 0)
+        for step in takewhile(lambda step: warn and step != found, steps):
+            notice(f"{self.path(step)} is damaged: going back to step {found}.")
+        return found
+
+    def _newest(self, warn: bool = False) -> int:
+        return self._first_whole(reversed(self._present()), warn)
+
+    def _best(self, up_to: float = math.inf, warn: bool = False) -> int:
+        steps = (step for step in reversed(self._present()) if step <= up_to)
+        return self._first_whole(sorted(steps, key=self.score), warn)
+
     def steps(self) -> list[int]:
         """The steps of the complete checkpoints, oldest first."""
-        return [step for step in self._present() if _is_whole(self.path(step))]
+        return list(filter(self._is_whole, self._present()))
 
     def last(self) -> int:
         """The newest complete step, or 0. Warns of damaged ones after it."""
-        last = max(self.steps(), default=0)
-        for step in self._present():
-            if step > last:
-                notice(f"{self.path(step)} is damaged: going back to step {last}.")
-        return last
+        return self._newest(warn=True)
 
     def score(self, step: int) -> float:
-        file = self.path(step) / "score.json"
-        return read_json(file)["val_loss"] if file.exists() else math.inf
+        try:
+            return read_json(self.path(step) / _SCORE)["val_loss"]
+        except (FileNotFoundError, UserError):
+            return math.inf
 
     def set_score(self, step: int, val_loss: float) -> None:
         if self.path(step).exists() and math.isfinite(val_loss):
-            write_json(self.path(step) / "score.json", {"val_loss": val_loss})
+            write_json(self.path(step) / _SCORE, {"val_loss": val_loss})
 
     def best(self) -> int:
         """The step with the lowest held-out loss; the newest if none was evaluated."""
-        return min(reversed(self.steps()), key=self.score, default=0)
+        return self._best()
 
     def find(self, which: str | int) -> int:
         """The step that `best`, `last` or a number stands for."""
-        steps = self.steps()
-        if not steps:
-            raise UserError(f"{self.root.parent} has no checkpoint yet. Train it for longer.")
+        if not self._newest():
+            problem = "only damaged checkpoints" if self._present() else "no checkpoint yet"
+            raise UserError(f"{self.root.parent} has {problem}. Train it for longer.")
         if which in ("best", "last"):
-            return self.best() if which == "best" else self.last()
-        if not str(which).isdecimal() or int(which) not in steps:
-            raise UserError(f"There is no checkpoint {which}. Use best, last or one of {steps}.")
+            return self._best(warn=True) if which == "best" else self.last()
+        if not str(which).isdecimal() or not self._is_whole(int(which)):
+            raise UserError(
+                f"There is no checkpoint {which}, or it is damaged. "
+                f"Use best, last or one of {self.steps()}."
+            )
         return int(which)
 
     def save(
@@ -95,7 +135,8 @@ class Checkpoints:
         shards: Path | None = None,
     ) -> None:
         """Write a checkpoint. The folder `shards`, from `write_shards`, is moved into it."""
-        with atomic_folder(self.path(step)) as draft:
+        (self.path(step) / _SCORE).unlink(missing_ok=True)  # of a damaged one in its place
+        with _own_folder(self.path(step), _MANIFEST) as draft:
             for part, weights in {"model": model, "average": average}.items():
                 if weights:
                     whole = {name: w for name, w in weights.items() if isinstance(w, Tensor)}
@@ -103,28 +144,26 @@ class Checkpoints:
             torch.save(state, draft / "state.pt")
             if shards:
                 shards.rename(draft / "shards")
-            files = sorted(file for file in draft.rglob("*") if file.is_file())
-            sizes = {file.relative_to(draft).as_posix(): file.stat().st_size for file in files}
-            write_json(draft / "manifest.json", {"format_version": FORMAT_VERSION, "sizes": sizes})
 
     def part(self, step: int, name: str, mesh: Any = None) -> dict[str, Tensor]:
         """The `model` or its `average`. With a `mesh`, what was saved in slices comes in slices."""
         file, shards = self.path(step) / f"{name}.safetensors", self.path(step) / "shards"
-        return load_file(file) | read_shards(shards, name, mesh) if file.exists() else {}
+        with _reading(file):
+            return load_file(file) | read_shards(shards, name, mesh) if file.exists() else {}
 
     def weights(self, step: int, mesh: Any = None) -> dict[str, Tensor]:
         """The weights to use: the moving average where there is one, and else the model's own."""
         return self.part(step, "model", mesh) | self.part(step, "average", mesh)
 
     def state(self, step: int, mesh: Any = None) -> dict[str, Any]:
-        state = torch.load(self.path(step) / "state.pt", map_location="cpu", weights_only=True)
+        with _reading(file := self.path(step) / "state.pt"):
+            state = torch.load(file, map_location="cpu", weights_only=True)
         slices = read_shards(self.path(step) / "shards", "state", mesh)
         return tree_map_only(str, lambda s: slices.get(s.removeprefix("state/"), s), state)
 
     def prune(self, keep_last: int, scheduled: Callable[[int], bool] = lambda step: True) -> None:
         """Keep the best, the newest, and the last `keep_last` of the `scheduled` ones."""
-        steps = self.steps()
-        if keep_last and steps:
+        if keep_last and (steps := self.steps()):
             keep = {self.best(), steps[-1], *[s for s in steps if scheduled(s)][-keep_last:]}
             for step in set(steps) - keep:
-                remove_folder(self.path(step))
+                _remove(self.path(step))

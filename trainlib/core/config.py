@@ -5,9 +5,11 @@ __all__ = ['Share', 'LENGTH', 'WARMUP', 'FLOOR', 'option', 'coerce', 'TrainConfi
 
 # %% ../../nbs/core/config.ipynb #67e7b55a
 import json
+import re
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_origin
 
 from pydantic import (
@@ -22,6 +24,7 @@ from pydantic import (
 )
 
 from .errors import UserError
+from .files import FORMAT_VERSION, _expanded
 
 # %% ../../nbs/core/config.ipynb #f42580d9
 _T = TypeVar("_T")
@@ -42,13 +45,17 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
     """`value` as a `kind`, from any form in which a shell or papermill passes it."""
     if isinstance(value, PathLike):
         value = fspath(value)
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):  # bytes that are no text
+        if name in ("data_path", "val_path", "out"):  # Python opens these; some libraries cannot
+            return value
+        raise UserError(f"{name} is not UTF-8: {value!r}. Type it again, or rename the file.")
     try:
         if get_origin(kind) is tuple and isinstance(value, str):
             value = json.loads(value) if value.startswith("[") else [value]
         return _adapter(kind).validate_python(value)
     except ValidationError as error:
         raise UserError(f"{name} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
-    except json.JSONDecodeError:
+    except (json.JSONDecodeError, RecursionError):
         raise UserError(f'{name} cannot be {value!r}. Write a list as ["a", "b"].') from None
 
 # %% ../../nbs/core/config.ipynb #36a3969d
@@ -57,18 +64,27 @@ WARMUP = ("warmup_steps", "warmup_share", "warmup_epochs")
 FLOOR = ("min_lr", "min_lr_share")
 
 
+def _checked(item: Any, value: Any) -> Any:
+    """`value` as the setting `item` holds it: of its type, and with `~` expanded in a path."""
+    value = coerce(item.name, value, item.type)
+    if not (isinstance(value, str) and (item.metadata["path"] or item.name == "save_dir")):
+        return value
+    if not value:
+        raise UserError(f"{item.name} is empty. Give a path, or leave it out.")
+    return str(_expanded(value)) if value.startswith("~") else value
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Settings:
     # The names that the user set, as opposed to a preset. None means all of them.
     given: frozenset[str] | None = field(default=None, repr=False, compare=False)
+    # The format version that the run began under, whose way of splitting data it keeps.
+    _began: int = field(default=FORMAT_VERSION, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for item in fields(self):
             if item.metadata:
-                value = coerce(item.name, getattr(self, item.name), item.type)
-                if value == "" and (item.metadata["path"] or item.name == "save_dir"):
-                    raise UserError(f"{item.name} is empty. Give a path, or leave it out.")
-                object.__setattr__(self, item.name, value)
+                object.__setattr__(self, item.name, _checked(item, getattr(self, item.name)))
         for group in (LENGTH, WARMUP, FLOOR):
             chosen = [name for name in group if getattr(self, name) is not None]
             if len(chosen) > 1:
@@ -81,6 +97,12 @@ class _Settings:
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.options()}
+
+    def _local_paths(self) -> dict[str, Path]:
+        """The whole paths of the settings that name a file or folder, and not a Hub model."""
+        named = (name for name, item in self.options().items() if item.metadata["path"])
+        paths = {name: Path(value) for name in named if (value := getattr(self, name))}
+        return {name: p.resolve() for name, p in paths.items() if p.is_absolute() or p.exists()}
 
     def was_given(self, name: str) -> bool:
         """Whether the user chose this value, rather than a preset."""

@@ -37,7 +37,7 @@ def is_main_process() -> bool:
 def say(message: str) -> None:
     """Print once for all ranks."""
     if is_main_process():
-        print(message, flush=True)
+        print(message.encode(errors="backslashreplace").decode(), flush=True)
 
 
 def notice(message: str) -> None:

@@ -21,13 +21,16 @@ from .task import Examples, Sums, Task
 def judging(task: Task, hardware: Hardware) -> Iterator[None]:
     """Evaluation mode, no gradients, fixed randomness and no compiling, all undone afterwards."""
     eager = torch.compiler.set_stance("force_eager") if hardware.compile else nullcontext()
+    modes = {module: module.training for module in task.model.modules()}
     with torch.no_grad(), hardware.keeping_randomness(), hardware.autocast(), eager:
         hardware.seed(0)
         task.set_training(False)
         try:
             yield
         finally:
-            task.set_training(True)
+            task.set_training(any(modes.values()))
+            for module, training in modes.items():
+                module.training = training
 
 
 def _sums(

@@ -11,17 +11,24 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
 from filelock import FileLock
 
-from .errors import UserError
+from ._manifest import MANIFEST, Manifest
+from .errors import UserError, notice
 
 # %% ../../nbs/core/files.ipynb #5c3a7d96
-FORMAT_VERSION = 1  # of run folders, checkpoints and caches
+FORMAT_VERSION = 2  # of run folders, checkpoints and exports
+_CACHE_VERSION = 1
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` as the home folder. A name such as "~5 km" stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's own method raises there)
 
 
 def _sync(file: Path) -> None:
@@ -65,31 +72,55 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     try:
         with writing_in(draft):
             yield draft
-        for file in draft.rglob("*"):
-            if file.is_file():
-                _sync(file)
+        mode = draft.stat().st_mode  # from the umask, which some libraries' files ignore
+        for path in draft.rglob("*"):
+            with suppress(OSError):  # not every file system has modes
+                path.chmod(mode & (0o7777 if path.is_dir() else 0o666))
+            if path.is_file():
+                _sync(path)
         remove_folder(folder)
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+@contextmanager
+def _own_folder(
+    folder: Path, manifest: str = MANIFEST, spare_edits: bool = False
+) -> Iterator[Path]:
+    """An empty folder to fill. It gets a manifest, and replaces only our own files in `folder`."""
+    folder = folder.resolve() if folder.is_symlink() else folder
+    staged = folder / ".trainlib-new" if folder.exists() else folder
+    with atomic_folder(staged) as draft:
+        yield draft
+        Manifest(draft, manifest).write(FORMAT_VERSION)
+    if staged != folder:
+        Manifest(folder, manifest).replace_with(staged, spare_edits)
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace a text file in one step."""
     draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, encoding="utf-8", newline="\n")
+    # A file's name need not be UTF-8. Its stray bytes become escapes, which JSON reads back.
+    draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
     _sync(draft)
     draft.replace(path)
 
 
+def _to_json(value: Any, indent: int | None = None) -> str:
+    """Valid JSON, in which NaN and the infinities are null."""
+    valid = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(valid, indent=indent, ensure_ascii=False)
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    write_text(path, _to_json(value, indent=2) + "\n")
 
 
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
 
 
@@ -111,13 +142,20 @@ def fingerprint(files: Iterable[Path] = (), *settings: object) -> str:
     return digest.hexdigest()[:24]
 
 
+def _is_usable(entry: Path) -> bool:
+    manifest = Manifest(entry)  # entries from trainlib 0.1 have none, and are trusted
+    return manifest.is_whole() if manifest.file.exists() else bool(manifest.foreign())
+
+
 def cached(cache_dir: str | Path, name: str, build: Callable[[Path], object]) -> Path:
     """The cache's folder called `name`, which `build` fills unless some run already has."""
-    folder = Path(cache_dir).expanduser() / f"v{FORMAT_VERSION}" / name
-    if not folder.exists():
+    folder = _expanded(cache_dir) / f"v{_CACHE_VERSION}" / name
+    if not _is_usable(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f".{name}.lock")):
-            if not folder.exists():
-                with atomic_folder(folder) as draft:
+            if not _is_usable(folder):
+                if folder.exists():
+                    notice(f"{folder} is damaged: making it again.")
+                with _own_folder(folder) as draft:
                     build(draft)
     return folder

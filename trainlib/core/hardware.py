@@ -5,15 +5,18 @@ __all__ = ['pick_device', 'gpu_memory', 'is_modern_gpu', 'alone', 'Hardware']
 
 # %% ../../nbs/core/hardware.ipynb #1248450c
 import ctypes
+import logging
 import os
 import platform
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Self
 
@@ -78,6 +81,20 @@ def _keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         for setting in (trim_threshold, mmap_threshold):
             ctypes.CDLL(None).mallopt(setting, 1 << 30)
+
+
+def _import_bitsandbytes() -> None:
+    """On some CPUs, its import asks the Hub for a kernel that we have no use for, and warns."""
+    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
+        return
+    modules: dict[str, Any] = sys.modules
+    log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), modules.get("kernels")
+    log.disabled, modules["kernels"] = True, None
+    try:
+        import_module("bitsandbytes")
+    finally:
+        log.disabled = False
+        modules.update(kernels=kernels) if kernels else modules.pop("kernels")
 
 
 def _can_compile(device: torch.device) -> bool:
@@ -160,7 +177,7 @@ class Hardware:
 
     def seed(self, seed: int) -> None:
         """Seed this device and the CPU; much quicker than `torch.manual_seed`."""
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(seed := seed % 2**64)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
 

@@ -7,13 +7,17 @@ __all__ = ['write_export', 'milestone', 'prune', 'finish']
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from ._advice import review
+from ._manifest import MANIFEST
 from .cards import write_card
 from .config import TrainConfig
 from .evaluation import evaluate, judging
-from .files import atomic_folder, write_json, writing_in
+from .files import _own_folder, read_json, write_json, writing_in
+from .runs import read_record
 from .state import Training
 from .task import Task
 
@@ -57,11 +61,20 @@ def _score(training: Training) -> None:
             reporter.evaluation({"step": step, **measures})
 
 
+def _is_from_format_1(export: Path) -> bool:
+    """Such an export has no manifest, so the files that a new one has too count as ours."""
+    card = export / "README.md"
+    ours = card.is_file() and card.read_bytes().startswith(b"# A model from trainlib")
+    return (ours or (export / "trainlib.json").exists()) and not (export / MANIFEST).exists()
+
+
 def write_export(task: Task, config: TrainConfig, facts: dict[str, Any]) -> None:
     """Replace the run's export/ with the task's present weights, and a card with these `facts`."""
-    with atomic_folder(Path(config.save_dir) / "export") as draft:
+    run = Path(config.save_dir)
+    in_effect = read_record(run)["in_effect"] if (run / "config.json").exists() else {}
+    with _own_folder(run / "export", spare_edits=not _is_from_format_1(run / "export")) as draft:
         task.export(draft)
-        write_card(draft, task, config, facts)
+        write_card(draft, task, config, facts, in_effect)
 
 
 def _preview(training: Training) -> None:
@@ -127,7 +140,18 @@ def finish(training: Training) -> dict[str, Any]:
     }
     task = training.whole_task()
     if hardware.is_main:
+        training._stop_if_moved()
         write_export(task, training.config, {"step": step, **measures})
+        by_recipe = hasattr(task, "config_class")
+        summary["diverged"] = review(training.folder, step, counters.skipped, by_recipe)
         write_json(training.folder / "summary.json", summary)
-    hardware.wait()
+    summary["diverged"] = not hardware.smallest(int(not summary.get("diverged")))  # also waits
     return summary
+
+
+def _read_summary(run: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What summary.json says of the exported weights, and what it says of the run."""
+    stored = read_json(run / "summary.json") if (run / "summary.json").exists() else {}
+    items = [(name, math.nan if value is None else value) for name, value in stored.items()]
+    facts = dict(takewhile(lambda item: item[0] != "total_steps", items))
+    return facts, dict(items[len(facts) :])

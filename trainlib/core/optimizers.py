@@ -17,7 +17,7 @@ from .averaging import EMA, SNOO
 from .clipping import PercentileClip
 from .config import TrainConfig
 from .errors import UserError, notice
-from .hardware import Hardware, gpu_memory
+from .hardware import Hardware, _import_bitsandbytes, gpu_memory
 from .muon import Muon
 from .weights import laid_out_like
 
@@ -44,6 +44,7 @@ def _adamw(weights: list[Tensor], config: TrainConfig) -> Optimizer:
     shared: Any = {"lr": config.lr, "betas": (config.beta1, config.beta2), "eps": config.eps}
     if not config.optimizer.endswith("8bit"):
         return torch.optim.AdamW(groups, fused=True, **shared)
+    _import_bitsandbytes()
     from bitsandbytes import optim
 
     paged = config.optimizer.startswith("paged") and weights[0].is_cuda

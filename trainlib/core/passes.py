@@ -192,7 +192,7 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
     passes.size = size if size == config.micro_batch_size else even
     if hardware.ranks > 1 and not sharded:
         attempt(1)
-    has_unused = any(weight.grad is None for weight in passes.weights)
+    has_unused = task._skips_layers or any(weight.grad is None for weight in passes.weights)
     passes.objective.zero_grad()
     passes.discard()
     if hardware.compile:
@@ -203,7 +203,9 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
             module.compile(dynamic=False)
     if not sharded:
         passes.objective = hardware.share(passes.objective, has_unused)
-    if config.cuda_graphs and cuda:
+    if config.cuda_graphs and cuda and task._skips_layers:
+        notice("cuda_graphs is off: a recording would skip the same layers in every update.")
+    elif config.cuda_graphs and cuda:
         _start_replaying(passes)
     if cuda:
         torch.cuda.reset_peak_memory_stats(hardware.device)  # the trials are not the run's peak

@@ -11,8 +11,9 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt
 
-from .config import FLOOR, LENGTH, WARMUP, TrainConfig, coerce, option
+from .config import FLOOR, LENGTH, WARMUP, TrainConfig, _checked, option
 from .errors import UserError, unknown
+from .files import _expanded
 from .hardware import gpu_memory, is_modern_gpu, pick_device
 
 # %% ../../nbs/core/presets.ipynb #3814bb45
@@ -48,7 +49,7 @@ class Presets(TrainConfig):
             if name not in options:
                 raise unknown(f"{cls.recipe} field", name, options)
             if value is not None:
-                given[name] = coerce(name, value, options[name].type)
+                given[name] = _checked(options[name], value)
         preset = preset or _default_preset(given.get("device", "auto"))
         if preset not in cls.presets:
             raise unknown("preset", preset, cls.presets)
@@ -78,8 +79,12 @@ class RecipeConfig(Presets):
     @property
     def cache(self) -> Path:
         default = os.environ.get("TRAINLIB_CACHE", "~/.cache/trainlib")
-        return Path(self.cache_dir or default).expanduser()
+        return _expanded(self.cache_dir or default)
 
     def pretrained_names(self) -> list[str]:
         """The models, tokenizers and judges that a run would load, as Hub names or paths."""
         return [self.base_model] if self.base_model and not self.from_config else []
+
+    def _data_files(self, path: Path) -> list[Path]:
+        """The files, or whole folders, that are read when `path` is given as data."""
+        return [path]

@@ -7,15 +7,23 @@ __all__ = ['locate', 'quietly', 'pretrained']
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
+from safetensors import SafetensorError
+
 from .errors import UserError
+from .files import _expanded
 
 # %% ../../nbs/core/pretrained.ipynb #931f6c40
 def locate(name: str | Path) -> str:
     """What `from_pretrained` should be given for `name`: a run's export, a path or a Hub name."""
-    path = Path(name).expanduser()
+    path = _expanded(name)
+    name = name.as_posix() if isinstance(name, PurePath) else name  # Windows would turn the slash
+    if path.name in ("adapter", "lora") and (path.parent / "trainlib.json").exists():
+        raise UserError(
+            f"{name} holds only an adapter. Give {path.parent}/, which has it merged in."
+        )
     if (path / "train_log.csv").exists() and not (path / "export").exists():
         raise UserError(f"{name} has no export yet. First run: trainlib export {name}")
     if path.exists():
@@ -48,9 +56,13 @@ def pretrained(kind: Any, name: str | Path, **options: Any) -> Any:
     try:
         with quietly():
             return kind.from_pretrained(place, **options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"Cannot load {name}: {cause} Check the name and the connection, give a local folder, "
-            "or set from_config to start from random weights."
-        ) from None
+        remedy = (
+            "If the folder is incomplete, copy it again."
+            if Path(place).exists()
+            else "Check the name and the connection. A gated or private model needs your token in "
+            "HF_TOKEN, and its terms accepted on its page. You can also give a local folder, or "
+            "set from_config to start from random weights."
+        )
+        raise UserError(f"Cannot load {name}: {cause} {remedy}") from None

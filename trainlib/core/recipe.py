@@ -4,24 +4,41 @@
 __all__ = ['Recipe', 'chosen_step', 'evaluate_recipe', 'export_run', 'exported', 'recipe_name']
 
 # %% ../../nbs/core/recipe.ipynb #7bb1127c
+import re
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import dropwhile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from ._manifest import Manifest, explaining_damage
 from .checkpoints import Checkpoints
-from .errors import UserError, explaining_disk_errors, notice, releasing_memory
+from .errors import UserError, explaining_disk_errors, notice, releasing_memory, say
 from .evaluation import evaluate
-from .files import FORMAT_VERSION, atomic_folder, read_json, write_json
+from trainlib.core.files import (
+    FORMAT_VERSION,
+    _expanded,
+    _own_folder,
+    check_format,
+    read_json,
+    write_json,
+)
 from .hardware import Hardware, alone
-from .milestones import write_export
+from .memory import OutOfMemory
+from .milestones import _read_summary, write_export
 from .passes import Objective
 from .presets import RecipeConfig
+from .pretrained import locate
 from .reporting import Reporter
-from .runs import claim, copy_folder, read_record, resume_source
+from trainlib.core.runs import (
+    _FILES,
+    _copy_into,
+    _recorded,
+    claim,
+    read_record,
+    resume_source,
+)
 from .task import Examples, Task, data_fingerprint
 from .trainer import fit
 from .weights import load_weights
@@ -34,6 +51,7 @@ class Recipe(Task, Generic[_C]):
     """One model family. `__init__` builds `self.model` from the config and the assets alone."""
 
     config_class: ClassVar[type[RecipeConfig]]
+    _default_out: ClassVar[str | None] = None  # the file that `generate` writes, given no `out`
     loading_code = """
         from trainlib.api import generate
 
@@ -69,6 +87,9 @@ class Recipe(Task, Generic[_C]):
     def generate(cls, export: Path, prompt: str) -> str:
         """Make something from an export. Added keyword arguments become command-line flags."""
 
+    def _in_effect(self) -> dict[str, Any]:
+        return dict.fromkeys(["val_share", "split_seed"] if self.config.val_path else [])
+
     def export(self, folder: Path) -> None:
         self.write_export(folder)
         label = {"format_version": FORMAT_VERSION, "recipe": self.config.recipe}
@@ -85,9 +106,8 @@ class Recipe(Task, Generic[_C]):
         cls, run: str | Path, checkpoint: str | int | None = None, device: str = "auto"
     ) -> Self:
         """The recipe of a run, with a checkpoint's weights; by default, those that it exports."""
-        run, hardware = Path(run).expanduser(), Hardware.join(device)
-        record = read_record(run)
-        config = cls.config_class(**record["config"], given=frozenset(record["given"]))
+        run, hardware = _expanded(run), Hardware.join(device)
+        config = _recorded(cls.config_class, read_record(run))
         recipe = _build(cls, config.replace(save_dir=str(run), device=device), hardware)
         step, checkpoints = chosen_step(run, checkpoint), Checkpoints(run)
         load_weights(recipe.saved_weights(), checkpoints.weights(step), checkpoints.path(step))
@@ -99,10 +119,37 @@ class Recipe(Task, Generic[_C]):
 _R = TypeVar("_R", bound=Recipe[Any])
 
 
+@contextmanager
+def _explaining_sizes() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, OverflowError, MemoryError) as error:
+        if not re.search("(?i)allocate|overflow|out of memory|MemoryError", repr(error)):
+            raise
+        raise OutOfMemory(
+            "There is not enough memory to build this model. Check its sizes, or use a smaller one."
+        ) from error
+
+
 def _build(kind: type[_R], config: RecipeConfig, hardware: Hardware) -> _R:
-    with hardware.keeping_randomness():
+    assets = Path(config.save_dir) / "assets"
+    with hardware.keeping_randomness(), explaining_damage(assets), _explaining_sizes():
         hardware.seed(config.seed)
-        return kind(config, Path(config.save_dir) / "assets")
+        return kind(config, assets)
+
+
+def _prepare(kind: type[Recipe[Any]], config: RecipeConfig, hardware: Hardware) -> None:
+    paths = config._local_paths()
+    data, held, base = (paths.get(name) for name in ("data_path", "val_path", "base_model"))
+    if data and held and data.is_relative_to(held):
+        notice("val_path holds all of the training data, so val_loss is not a held-out measure.")
+    with _own_folder(Path(config.save_dir) / "assets") as draft:
+        if source := resume_source(config):
+            return _copy_into(source[0] / "assets", draft)
+        checked = explaining_damage(Path(locate(base))) if base and base.is_dir() else nullcontext()
+        with alone(), hardware.keeping_randomness(), checked, _explaining_sizes():
+            hardware.seed(config.seed)
+            kind.prepare(config, draft)
 
 
 def _train(
@@ -111,19 +158,14 @@ def _train(
     hardware = Hardware.join(config.device)
     with claim(config, hardware) as config:
         run = Path(config.save_dir)
-        if hardware.is_main and config.progress:
-            print(f"{config.recipe}, preset {config.preset}", flush=True)
-        source, is_new = resume_source(config), not (run / "config.json").exists()
+        if config.progress:
+            say(f"{config.recipe}, preset {config.preset}")
         with hardware.together(), explaining_disk_errors():
-            if hardware.is_main and is_new and source:
-                copy_folder(source[0] / "assets", run / "assets")
-            elif hardware.is_main and is_new:
-                with alone(), hardware.keeping_randomness(), atomic_folder(run / "assets") as draft:
-                    hardware.seed(config.seed)
-                    kind.prepare(config, draft)
+            if hardware.is_main and not (run / "config.json").exists():
+                _prepare(kind, config, hardware)
         with hardware.together():
             recipe = _build(kind, config, hardware)
-            if not (source or Checkpoints(run).steps()):
+            if not (resume_source(config) or Checkpoints(run)._newest()):
                 recipe.initialize()
             train, val = recipe.data()
         return fit(recipe, config, train, val, reporters)
@@ -131,17 +173,20 @@ def _train(
 
 def chosen_step(run: Path, checkpoint: str | int | None = None) -> int:
     """The step of `checkpoint`; by default, the one that the run has exported or would export."""
-    if checkpoint is None and (run / "summary.json").exists():
-        checkpoint = read_json(run / "summary.json")["step"]
+    checkpoints, exported = Checkpoints(run), _read_summary(run)[0].get("step")
     default = read_record(run)["config"]["export_weights"]
-    return Checkpoints(run).find(default if checkpoint is None else checkpoint)
+    if checkpoint is None and exported:
+        if checkpoints._is_whole(exported):
+            return exported
+        notice(f"The checkpoint of step {exported}, which the run exported, is damaged or gone.")
+    return checkpoints.find(default if checkpoint is None else checkpoint)
 
 
 def evaluate_recipe(recipe: Recipe[Any], data_path: str | Path | None = None) -> dict[str, float]:
     """The measures of a loaded recipe, on the examples at `data_path` or on its held-out ones."""
     config = recipe.config.replace(compile=False)
     if data_path:
-        examples = recipe.read(Path(data_path).expanduser())
+        examples = recipe.read(_expanded(data_path))
     else:
         train, examples = recipe.data()
         if data_fingerprint(train, examples) != read_record(config.save_dir)["data"]:
@@ -159,11 +204,7 @@ def export_run(
 ) -> Path:
     """Replace a run's export/ with the weights of `checkpoint`."""
     step = chosen_step(run, checkpoint)
-    recipe, file = kind.load(run, step, device), run / "summary.json"
-    summary = list(read_json(file).items()) if file.exists() else []
-    # What a summary says of the weights comes before what it says of the run.
-    of_the_run = dict(dropwhile(lambda item: item[0] != "total_steps", summary))
-    facts = {name: value for name, value in summary if name not in of_the_run}
+    recipe, (facts, of_the_run) = kind.load(run, step, device), _read_summary(run)
     if facts.get("step") != step:
         facts = {"step": step}
         try:
@@ -172,8 +213,8 @@ def export_run(
             notice(f"The export has no measures for step {step}. {error}")
     with explaining_disk_errors():
         write_export(recipe, recipe.config, facts)
-        if summary:
-            write_json(file, facts | of_the_run)
+        if of_the_run:
+            write_json(run / "summary.json", facts | of_the_run)
     return run / "export"
 
 
@@ -193,7 +234,35 @@ def exported(kind: type[Recipe[Any]], run: Path, device: str = "auto") -> Iterat
 def recipe_name(run: Path) -> str:
     """Which recipe made a run or an export."""
     label = run / "trainlib.json"
-    name = (read_json(label) if label.exists() else read_record(run))["recipe"]
-    if name is None:
+    record = read_json(label) if label.exists() else read_record(run)
+    if not isinstance(record, dict) or "recipe" not in record:
+        raise UserError(f"{label} names no recipe. Copy the export again.")
+    check_format(record.get("format_version", 1), run)
+    if (name := record["recipe"]) is None:
         raise UserError(f"{run} was trained with `fit`, so only your own code can build its model.")
     return name
+
+# %% ../../nbs/core/recipe.ipynb #efba311a
+def _needed_files(kind: type[Recipe[Any]], run: Path) -> Iterator[Path]:
+    """The files, and whole folders, that a run or an export was made from or consists of."""
+    export = run if (run / "trainlib.json").exists() else run / "export"
+    yield from (export / name for name in Manifest(export).sizes or ["."])
+    run = export.absolute().parent
+    with suppress(UserError):  # an export that has left its run
+        record = read_record(run)
+        yield from (run / name for name in (*_FILES, "assets", "checkpoints"))
+        if record["recipe"] == kind.config_class.recipe:
+            config = _recorded(kind.config_class, record)
+            paths = config._local_paths()
+            data = [paths.pop(name) for name in ("data_path", "val_path") if name in paths]
+            yield from (path for name, path in paths.items() if name != "resume")
+            for path in filter(Path.exists, data):
+                yield from config._data_files(path)
+
+
+def _check_out(out: Path, needed: Iterable[Path]) -> None:
+    if not out.is_file():
+        return
+    places = [out, *out.resolve().parents]
+    if any(path.exists() and any(map(path.samefile, places)) for path in needed):
+        raise UserError(f"{out} is part of the run or of what it reads. Give another out.")

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .config import TrainConfig
-from .files import write_text
+from .errors import UserError
+from .files import _expanded, write_text
 
 # %% ../../nbs/core/reporting.ipynb #e15be752
 Row = Mapping[str, float]
@@ -55,23 +56,29 @@ class Reporter:
 
 # %% ../../nbs/core/reporting.ipynb #e3984391
 def _whole_lines(path: Path) -> list[str]:
-    text = path.read_text(encoding="utf-8") if path.exists() else ""
-    return [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+    lines = text.replace("\0", "").splitlines(keepends=True)  # a power cut can leave zeros
+    return [line for line in lines if line.endswith("\n") and line.strip()]
 
 
 def read_log(path: str | Path) -> dict[str, list[float]]:
     """The columns of train_log.csv or eval_log.csv, by name."""
     columns: dict[str, list[float]] = {}
-    for row in csv.DictReader(_whole_lines(Path(path))):
-        for name, value in row.items():
-            columns.setdefault(name, []).append(float(value or "nan"))
+    for row in csv.DictReader(_whole_lines(_expanded(path))):
+        try:
+            for name, value in row.items():
+                columns.setdefault(name, []).append(float(value or "nan"))
+        except (ValueError, TypeError):
+            raise UserError(
+                f"{path} has a row that is not numbers: {list(row.values())}. Delete that row."
+            ) from None
     return columns
 
 
 class _CsvFile:
     def __init__(self, path: Path, first_new_step: int) -> None:
-        lines = _whole_lines(path)
-        kept = [line for line in lines[1:] if int(line.split(",")[0]) < first_new_step]
+        lines, steps = _whole_lines(path), read_log(path).get("step", [])
+        kept = [line for line, step in zip(lines[1:], steps, strict=False) if step < first_new_step]
         write_text(path, "".join(lines[:1] + kept) if kept else "")
         self.columns = next(csv.reader(lines)) if kept else []
         self.file = path.open("a", encoding="utf-8", newline="", buffering=1)

@@ -14,46 +14,55 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from .checkpoints import Checkpoints
+from ._manifest import MANIFEST, Manifest, names_in
+from .checkpoints import Checkpoints, _added_files
 from .config import FLOOR, LENGTH, WARMUP, TrainConfig
 from .errors import UserError, explaining_disk_errors
 from .failures import failing_together
-from .files import FORMAT_VERSION, atomic_folder, check_format, read_json, write_json
+from trainlib.core.files import (
+    FORMAT_VERSION,
+    _expanded,
+    atomic_folder,
+    check_format,
+    read_json,
+    write_json,
+    write_text,
+)
 from .hardware import Hardware
+from .reporting import _whole_lines
 
-# %% ../../nbs/core/runs.ipynb #673c7ef2
+# %% ../../nbs/core/runs.ipynb #8668c5a2
 _C = TypeVar("_C", bound=TrainConfig)
-_OURS = ("config.json", "assets", "checkpoints", "export", "samples", "summary.json")
-_LOGS = ("train_log.csv", "eval_log.csv")
 
 
 def read_record(run: str | Path) -> dict[str, Any]:
     """The contents of a run's config.json."""
-    file = Path(run) / "config.json"
+    file = _expanded(run) / "config.json"
     record = read_json(file) if file.is_file() else {}
-    if "format_version" not in record:
+    if not isinstance(record, dict) or "format_version" not in record:
         raise UserError(f"{run} is not a run folder: it has no config.json that trainlib wrote.")
     check_format(record["format_version"], Path(run))
-    return record
+    return {"began": 1, "in_effect": {}} | record
+
+
+def _recorded(kind: type[_C], record: dict[str, Any]) -> _C:
+    return kind(**record["config"], given=frozenset(record["given"]), _began=record["began"])
 
 
 def _stored_values(config: TrainConfig) -> dict[str, Any]:
-    values = config.to_dict()
-    for name, item in config.options().items():
-        path = Path(values[name]).expanduser() if item.metadata["path"] and values[name] else None
-        if path and path.exists():
-            values[name] = str(path.resolve())
-    return values
+    return config.to_dict() | {name: str(path) for name, path in config._local_paths().items()}
 
 
-def write_record(config: TrainConfig, data: str) -> None:
-    """Write config.json; `data` is the fingerprint of the examples."""
+def write_record(config: TrainConfig, data: str, in_effect: dict[str, Any] | None = None) -> None:
+    """Write config.json. `data` is the examples' fingerprint; `in_effect` overrules settings."""
     names = ("trainlib", "torch", "transformers", "accelerate", "diffusers", "bitsandbytes")
     record = {
         "format_version": FORMAT_VERSION,
+        "began": config._began,
         "recipe": getattr(config, "recipe", None),
         "config": _stored_values(config),
         "given": sorted(name for name in config.options() if config.was_given(name)),
+        "in_effect": in_effect or {},
         "data": data,
         "versions": {name: d.version for name in names for d in distributions(name=name)},
     }
@@ -69,11 +78,18 @@ def check_data(run: Path, data: str) -> None:
         )
 
 # %% ../../nbs/core/runs.ipynb #bc001a24
+def _has_moved(before: object, now: object) -> bool:
+    """Whether a path is gone, and another of the same name is given in its place."""
+    if not (isinstance(before, str) and isinstance(now, str) and Path(before).is_absolute()):
+        return False
+    return not Path(before).exists() and Path(before).name == Path(now).name
+
+
 def _reconcile(config: _C, run: Path, resuming: bool) -> _C:
     record, now, options = read_record(run), _stored_values(config), config.options()
     if record["recipe"] != getattr(config, "recipe", None):
         raise UserError(f"{run} is a run of {record['recipe'] or 'fit'}. Use a new save_dir.")
-    stored = type(config)(**record["config"]).to_dict()
+    stored = _recorded(type(config), record).to_dict()
     given = {name for name in options if config.was_given(name)}
     chosen = given if config.resume else given | set(record["given"])
     open_to_change = {name for name, item in options.items() if item.metadata["free"]}
@@ -86,6 +102,7 @@ def _reconcile(config: _C, run: Path, resuming: bool) -> _C:
         f"{name} was {stored[name]!r} and is now {now[name]!r}"
         for name in sorted(chosen - open_to_change)
         if stored[name] != now[name]
+        and not (options[name].metadata["path"] and _has_moved(stored[name], now[name]))
     ]
     if changes:
         raise UserError(
@@ -95,57 +112,94 @@ def _reconcile(config: _C, run: Path, resuming: bool) -> _C:
     mine = (chosen & open_to_change) | {"save_dir", "resume", "device", "micro_batch_size"}
     values = stored | {name: getattr(config, name) for name in mine}
     remembered = set(record["given"]) | (given if resuming else set())
-    return replace(config, given=frozenset(remembered | (given & open_to_change)), **values)
+    given = remembered | (given & open_to_change)
+    return replace(config, given=frozenset(given), _began=record["began"], **values)
 
 # %% ../../nbs/core/runs.ipynb #1bc2aefc
 def resume_source(config: TrainConfig) -> tuple[Path, int] | None:
     """The run and the step that `config.resume` asks for, unless `save_dir` has taken it over."""
     if not config.resume:
         return None
-    folder, path = Path(config.save_dir).resolve(), Path(config.resume).expanduser().resolve()
+    folder, path = Path(config.save_dir).resolve(), Path(config.resume).resolve()
     is_checkpoint = path.parent.name == "checkpoints" and path.name.startswith("step_")
     run, started = path.parent.parent if is_checkpoint else path, (folder / "config.json").exists()
     recorded = read_record(folder)["config"]["resume"] if started else None
-    taken = recorded is not None and Path(recorded).expanduser().resolve() == path
+    taken = recorded is not None and _expanded(recorded).resolve() == path
     if started and run != folder:
         if not taken:
             raise UserError(f"{folder} holds a run that did not resume {path}. Use a new save_dir.")
         return None
     read_record(run)
-    step = Checkpoints(run).find(path.name[5:] if is_checkpoint and not taken else "last")
-    if run == folder and step != Checkpoints(run).last():
+    newest = Checkpoints(run)._newest()
+    step = Checkpoints(run).find(path.name[5:] if is_checkpoint and not taken else newest)
+    if run == folder and step != newest:
         raise UserError(f"{folder} has gone past step {step}. Resume into a new save_dir.")
     return run, step
+
+
+def _copy_into(source: Path, folder: Path) -> None:
+    """Copy the files of a folder that may be read-only, without its manifest."""
+    for file in source.rglob("*"):
+        if file.is_file() and file.name != MANIFEST:
+            (copy := folder / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
 
 
 def copy_folder(source: Path, to: Path) -> None:
     """Copy a folder that may be read-only, so that the copy is whole or absent."""
     with atomic_folder(to) as draft:
-        for file in source.rglob("*"):
-            if file.is_file():
-                (copy := draft / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy)
+        _copy_into(source, draft)
 
 
 def take_over(source: Path, step: int, folder: Path) -> None:
     """Make `folder` an unfinished run at `source`'s checkpoint `step`."""
     if source != folder.resolve():
-        copy_folder(Checkpoints(source).path(step), Checkpoints(folder).path(step))
-        for log in _LOGS:
+        theirs, ours = Checkpoints(source), Checkpoints(folder)
+        for kept in {theirs._best(up_to=step), step}:
+            copy_folder(theirs.path(kept), ours.path(kept))
+        for log in ("train_log.csv", "eval_log.csv"):
             if (source / log).exists():
-                shutil.copyfile(source / log, folder / log)
+                _write_early(folder / log, "".join(_whole_lines(source / log)))
     (folder / "summary.json").unlink(missing_ok=True)
+
+# %% ../../nbs/core/runs.ipynb #9ba6bcde
+_MARKER = ".trainlib"
+_FOLDERS = ("assets", "checkpoints", "export", "samples")
+_FILES = ("config.json", "summary.json", "train_log.csv", "eval_log.csv", "skipped.txt")
+
+
+def _write_early(file: Path, text: str) -> None:
+    if (file.parent / _MARKER).exists():
+        with (file.parent / _MARKER).open("a", encoding="utf-8") as marker:
+            marker.write(f"{file.name}\n")
+    write_text(file, text)
+
+
+def _is_theirs(place: Path) -> bool:
+    if not place.is_dir():
+        marker = place.parent / _MARKER
+        return place.exists() and not (marker.exists() and place.name in marker.read_text().split())
+    if place.name == "checkpoints":
+        inside = {place / name.partition("/")[0] for name in names_in(place)}
+        return any(not path.is_dir() or _added_files(path) for path in inside)
+    return bool(Manifest(place).foreign() if place.name == "assets" else names_in(place))
+
+
+def _own_names(folder: Path) -> list[str]:
+    """Which of a run's usual files and folders are trainlib's to write in `folder`."""
+    began = (folder / "config.json").exists()
+    return [name for name in _FOLDERS + _FILES if began or not _is_theirs(folder / name)]
 
 
 def _lock(folder: Path) -> FileLock:
-    marker = folder / ".trainlib"
-    theirs = [name for name in _OURS + _LOGS if (folder / name).exists() and not marker.exists()]
-    if theirs and "config.json" not in theirs:
-        raise UserError(f"{folder} is not a run but has its own {theirs[0]}. Use a new save_dir.")
-    if theirs:
+    if (folder / "config.json").exists():
         read_record(folder)
+    for name in sorted({*_FOLDERS, *_FILES} - set(_own_names(folder))):
+        raise UserError(
+            f"{folder} is not a run but has its own {name}. Move that away, or use a new save_dir."
+        )
     folder.mkdir(parents=True, exist_ok=True)
-    marker.touch()
+    (folder / _MARKER).touch()
     return FileLock(folder.resolve() / ".lock", timeout=0, is_singleton=True)
 
 
@@ -155,7 +209,6 @@ def claim(config: _C, hardware: Hardware) -> Iterator[_C]:
 
     Within the block, an error on one rank stops all, and a disk's errors are explained.
     """
-    config = replace(config, save_dir=str(Path(config.save_dir).expanduser()))
     folder = Path(config.save_dir)
     with failing_together(hardware), explaining_disk_errors(), ExitStack() as stack:
         with hardware.together(), explaining_disk_errors():

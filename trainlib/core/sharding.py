@@ -22,6 +22,7 @@ def check_shardable(task: Task, config: TrainConfig, hardware: Hardware) -> None
         "percentile_clip (set it to 0)": config.percentile_clip > 0,
         "fused_backward": config.fused_backward,
         "fp16 (use bf16 or fp32)": hardware.precision == "fp16",
+        "LayerDrop (set layerdrop 0)": task._skips_layers,
         str(task.fsdp_problem): task.fsdp_problem is not None,
     }
     if found := [name for name, present in conflicts.items() if present]:

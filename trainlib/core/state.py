@@ -5,6 +5,7 @@ __all__ = ['Counters', 'Training']
 
 # %% ../../nbs/core/state.ipynb #9533865a
 import math
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -86,6 +87,7 @@ class Training:
         self.counters, self.saved_step = Counters(), 0
         self.reporters: list[Reporter] = []
         self._began, self._peak = time.perf_counter(), 0
+        self._folder_id: os.stat_result | None = None  # set on the main rank, once it has a record
         if self.hardware.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.hardware.device)
 
@@ -119,8 +121,28 @@ class Training:
                 self._whole.set_training(False)
         return self._whole
 
+    def _stop_if_moved(self) -> None:
+        """Writing on under the old name would leave two halves of a run."""
+        if not self._folder_id or (self.folder / "config.json").exists():
+            return
+        old, beside = (
+            self.folder,
+            (file.parent for file in self.folder.parent.glob("*/config.json")),
+        )
+        new = next(
+            (path for path in beside if os.path.samestat(path.stat(), self._folder_id)), None
+        )
+        if new and not self.sharded:
+            self.folder, self.checkpoints = new, Checkpoints(new)
+            self.save()
+        raise UserError(
+            f"{old} was moved or deleted during training. To continue from step "
+            f"{self.saved_step}, run the same again with {new or 'its new place'} as save_dir."
+        )
+
     def save(self) -> None:
         """Write this step's checkpoint, unless it is there already. If sharded, on all ranks."""
+        self._stop_if_moved()
         if (self.hardware.is_main or self.sharded) and self.step != self.saved_step:
             state = {
                 "counters": asdict(self.counters) | {"earlier_seconds": self.seconds},

@@ -63,6 +63,7 @@ class Task(ABC):
     fp16_problem: str | None = None  # why this model cannot run in fp16, if it cannot
     fsdp_problem: str | None = None  # what of this task needs whole tensors, if anything
     not_for_muon: tuple[str, ...] = ("head", "router")  # parts of parameter names
+    _skips_layers = False  # whether a pass may leave out some weights at random
     # For the model card: what the export is, and Python that loads it from a `folder`.
     description: str = "The weights of a PyTorch module. A tied weight is stored once."
     loading_code: str = """
@@ -108,6 +109,10 @@ class Task(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         return
+
+    def _in_effect(self) -> dict[str, Any]:
+        """The values that settings really have in this task, and None for those that are unused."""
+        return {}
 
     def set_training(self, training: bool) -> None:
         self.model.train(training)

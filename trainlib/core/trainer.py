@@ -7,17 +7,19 @@ __all__ = ['update', 'fit']
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ._advice import overruled, warn_of_jump
+from ._manifest import Manifest
 from .checkpoints import Checkpoints
 from .config import TrainConfig
-from .errors import Stopped, UserError, notice, releasing_memory
-from .files import read_json
+from .errors import Stopped, UserError, notice, releasing_memory, say
 from .fused import check_fusable, fused_step
 from .hardware import Hardware
-from .milestones import finish, milestone, prune
+from .milestones import _read_summary, finish, milestone, prune, write_export
 from .passes import fit_to_memory, read, recomputing
 from .progress import LivePlot, Progress, in_notebook, show_plot
 from .reporting import CsvLogs, Pace, Reporter, RunInfo
@@ -86,6 +88,7 @@ def _loop(training: Training) -> None:
             with training.saving_on_error():
                 for reporter in training.reporters:
                     reporter.update(dict(row), Pace(speed, training.peak_memory()))
+            training._stop_if_moved()
 
             if counters.skipped_in_a_row >= training.config.max_skipped:
                 raise UserError(
@@ -131,12 +134,18 @@ def fit(
 def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
     config, hardware, folder = training.config, training.hardware, training.folder
     data, source = data_fingerprint(training.train, training.val), resume_source(config)
-    run, step = source or (folder, training.checkpoints.last())
+    run = source[0] if source else folder
+    newest, total = Checkpoints(run).last(), training.schedule.total
+    step = source[1] if source else newest
     check_data(run, data)
-    if (folder / "summary.json").exists() and (not source or step == training.schedule.total):
+    if (run / "config.json").exists() and not training.train.fingerprint:
+        notice(f"The examples have no fingerprint, so {run.name} cannot tell if they have changed.")
+    if (not source or step == total) and _is_finished(folder, step, total):
         return _finished(training)
     if step:
         training.restore(step, Checkpoints(run))
+    if source and step < total:
+        warn_of_jump(run, step, training.schedule(step + 1))
     watchers = [*_standard_reporters(config), *reporters] if hardware.is_main else []
     blocks = recomputing(training.task.blocks())
     with hardware.keeping_randomness(), ExitStack() as stack:
@@ -149,24 +158,43 @@ def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
         _say(training, _headline(training))
         hardware.wait()
         if hardware.is_main:
-            if source:
-                take_over(run, step, folder)
-            write_record(config, data)
+            take_over(run.resolve(), step, folder)
+            write_record(config, data, overruled(training))
+            training._folder_id = folder.stat()
         with _reporting(training, watchers):
             _loop(training)
             return finish(training)
 
 
+def _is_finished(folder: Path, step: int, total: int) -> bool:
+    """A run that has lost its exported checkpoint does its end again, if it can and must."""
+    if not (facts := _read_summary(folder)[0]):
+        return False
+    redo = step > 0 and (step < total or not (folder / "export").exists())
+    return Checkpoints(folder)._is_whole(facts["step"]) or not redo
+
+
 def _finished(training: Training) -> dict[str, Any]:
-    summary = read_json(training.folder / "summary.json")
+    facts, of_the_run = _read_summary(training.folder)
     _say(training, f"{training.folder.name} has already finished. For a new run, change save_dir.")
     if training.config.progress and in_notebook():
         show_plot(training.folder)
-    if summary["step"] in training.checkpoints.steps():
-        training.load_weights(summary["step"])
-    else:
-        notice("Its checkpoint is gone, so the model in memory is untrained. Load its export/.")
-    return summary
+    export = Manifest(training.folder / "export")
+    files = [export.folder / name for name in export.sizes or export.foreign()]
+    has_export = training.hardware.smallest(int(bool(files) and all(f.exists() for f in files)))
+    if not training.checkpoints._is_whole(facts["step"]):
+        remedy = "Load its export/." if has_export else "So is its export/."
+        notice(f"Its checkpoint is gone, so the model in memory is untrained. {remedy}")
+        return facts | of_the_run
+    training.load_weights(facts["step"])
+    if not has_export:
+        notice("Files are missing from its export/: writing it again.")
+        training.task.set_training(False)
+        task = training.whole_task()
+        if training.hardware.is_main:
+            write_export(task, training.config, facts)
+        training.hardware.wait()
+    return facts | of_the_run
 
 
 def _standard_reporters(config: TrainConfig) -> list[Reporter]:
@@ -187,7 +215,7 @@ def _reporting(training: Training, reporters: list[Reporter]) -> Iterator[None]:
 
 def _say(training: Training, message: str) -> None:
     if training.hardware.is_main and training.config.progress:
-        print(message, flush=True)
+        say(message)
 
 
 def _headline(training: Training) -> str:

@@ -6,6 +6,7 @@ __all__ = ['Conversations', 'read_conversations']
 # %% ../../nbs/data/conversations.ipynb #cf65bf6a
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -58,6 +59,9 @@ class Conversations(Examples):
     def subset(self, indices: Indices, skipped: int = 0) -> Self:
         name = fingerprint([], self.fingerprint, indices.tolist())
         return replace(self, table=self.table[indices], fingerprint=name, skipped=skipped)
+
+    def _contents(self) -> Iterator[bytes]:
+        return (self.tokens[start:stop].tobytes() for start, stop in self.table[:, :2])
 
     def first_exchange(self, index: int) -> tuple[list[int], list[int]]:
         """The tokens before a conversation's first reply, and that reply without its end token."""

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from ..core.errors import UserError
 from ..core.files import fingerprint
-from .reading import existing, files_in, hold_out, open_text
+from ._split import Split
+from .reading import existing, files_in, open_text
 
 # %% ../../nbs/data/corpus.ipynb #519ec138
 def text_files(path: str | Path) -> list[Path]:
@@ -80,22 +81,25 @@ def read_corpus(path: str | Path) -> Corpus:
 # %% ../../nbs/data/corpus.ipynb #71b1c327
 def held_out_stretch(length: int, share: float, split_seed: int) -> tuple[int, int]:
     """The start and the stop of the stretch to hold out of `length` items."""
-    size = round(length * share)
-    stop = length - size * (split_seed % int(1 / share))
-    return max(stop - size, 0), max(stop, 0)
+    return Split(share, split_seed).stretch(length)
 
 
 def split_corpus(corpus: Corpus, share: float, split_seed: int) -> tuple[Corpus, Corpus]:
     """The text to train on, and the text to hold out."""
-    spans = corpus.spans
+    return _split_corpus(corpus, Split(share, split_seed))
+
+
+def _split_corpus(corpus: Corpus, split: Split) -> tuple[Corpus, Corpus]:
+    spans, share = corpus.spans, split.share
     held: list[Span] = []
     if len(spans) * share >= 1:
-        train, held = ([spans[i] for i in part] for part in hold_out(len(spans), share, split_seed))
+        contents = (Corpus((span,)).fingerprint().encode() for span in spans)
+        train, held = ([spans[i] for i in part] for part in split.rows(len(spans), contents))
     # Whole files will not do if they are few, or of very unequal sizes.
     if not share / 4 < sum(s.stop for s in held) / sum(s.stop for s in spans) < share * 4:
         train, held = [], []
         for span in spans:
-            start, stop = held_out_stretch(span.stop, share, split_seed)
+            start, stop = split.stretch(span.stop)
             train += [Span(span.file, 0, start), Span(span.file, stop, span.stop)]
             held += [Span(span.file, start, stop)]
     first, second = (Corpus(tuple(s for s in part if s.stop > s.start)) for part in (train, held))

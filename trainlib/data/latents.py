@@ -5,7 +5,8 @@ __all__ = ['Latents', 'is_prepared', 'read_latents', 'encode_pictures', 'NoisyLa
 
 # %% ../../nbs/data/latents.ipynb #900d28f8
 import hashlib
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from ..core._manifest import MANIFEST
 from ..core.errors import UserError
 from ..core.files import cached, fingerprint, read_json, write_json
 from ..core.samplers import Indices, Rows
@@ -79,6 +81,12 @@ class Latents:
                 f"{self.shapes[index].tolist()}. Mend it, or its width and height."
             )
         return torch.from_numpy(values.astype(np.float32)).view(shape[-3:])
+
+    def _contents(self) -> Iterator[bytes]:
+        uses = Counter(self.captions)  # a row with a caption of its own need not be read
+        for index, caption in enumerate(self.captions):
+            values = self.tensor(index).numpy().tobytes() if uses[caption] > 1 else b""
+            yield caption.encode() + values
 
     def take(self, indices: Indices) -> "Latents":
         captions = [self.captions[index] for index in indices]
@@ -201,7 +209,8 @@ def encode_pictures(
         with visiting(vae := load_part(AutoencoderKL, vae_path, "vae"), device):
             _encode(pictures, vae, folder / "latents.arrow")
 
-    name = f"latents-{fingerprint(sorted(vae_path.iterdir()), pictures.fingerprint)}"
+    files = sorted(file for file in vae_path.iterdir() if file.name != MANIFEST)
+    name = f"latents-{fingerprint(files, pictures.fingerprint)}"
     table = Dataset.from_file(str(cached(cache, name, build) / "latents.arrow")).data.table
     rows, shapes = np.arange(len(pictures)), _table_shapes(table)
     return Latents(

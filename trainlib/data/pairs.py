@@ -19,6 +19,7 @@ from ..core.files import cached, fingerprint, read_json, write_json
 from ..core.losses import IGNORE
 from ..core.samplers import Indices, Rows, length_buckets
 from ..core.task import Batch, Examples
+from ._split import Split
 from .reading import existing, hold_out
 from .tables import read_table
 
@@ -55,13 +56,21 @@ class TextPairs:
 
     def split(self, share: float, split_seed: int) -> tuple[Self, Self]:
         """The pairs to train on, and those to hold out."""
+        return self._split(Split(share, split_seed))
+
+    def _split(self, split: Split) -> tuple[Self, Self]:
+        rows = zip(self.column("text"), self.column("target"), strict=True)
+        parts = split.rows(len(self.table), ("\0".join(row).encode() for row in rows))
+        # Repeated rows change the split, and the name must change with it.
+        plain = np.array_equal(parts[1], hold_out(len(self.table), split.share, split.seed)[1])
+        how = self.fingerprint, split.share, split.seed, *["by contents"] * (not plain)
         train, val = (
             replace(
                 self,
                 table=self.table.select(indices, keep_in_memory=True),
-                fingerprint=fingerprint((), self.fingerprint, share, split_seed, part),
+                fingerprint=fingerprint((), *how, part),
             )
-            for part, indices in enumerate(hold_out(len(self.table), share, split_seed))
+            for part, indices in enumerate(parts)
         )
         return train, replace(val, skipped=())
 
@@ -110,11 +119,14 @@ class PairFormat:
 def _encode(
     tokenizer: Any, side: str, texts: list[str], limit: int
 ) -> tuple[list[list[int]], list[bool]]:
-    options = {"split_special_tokens": True, "truncation": True}
-    rows = tokenizer(**{side: texts}, max_length=limit + 1, **options)["input_ids"]
+    def up_to(most: int, some: str | list[str]) -> Any:
+        options = {side: some, "split_special_tokens": True, "truncation": True}
+        return tokenizer(max_length=most, **options)["input_ids"]
+
+    rows = up_to(limit + 1, texts)
     cut = [len(row) > limit for row in rows]
     for number in np.flatnonzero(cut):
-        rows[number] = tokenizer(**{side: texts[number]}, max_length=limit, **options)["input_ids"]
+        rows[number] = up_to(limit, texts[number])
     return rows, cut
 
 
@@ -147,7 +159,9 @@ class Pairs(Examples):
             rows = _tokenized(texts, tokenizer, form)
             _write(folder, rows, source="ids", target="ids", sizes="ids")
 
-        name = fingerprint((), texts.fingerprint, _identity(tokenizer), astuple(form))
+        # A multilingual tokenizer marks each side with its language.
+        languages = filter(None, (getattr(tokenizer, n, None) for n in ("src_lang", "tgt_lang")))
+        name = fingerprint((), texts.fingerprint, _identity(tokenizer), astuple(form), *languages)
         table = _open(cached(cache, f"pair-tokens-{name}", build))
         self.texts, self.fingerprint, self.skipped = texts, texts.fingerprint, len(texts.skipped)
         self.ids, self.pad = table.remove_columns("sizes"), tokenizer.pad_token_id or 0

@@ -13,11 +13,12 @@ from pydantic import Field, PositiveInt
 
 from ..core.config import option
 from ..core.presets import RecipeConfig
+from ._split import Split
 from .captions import clean_caption
 from .emoji import COLOURED_SHAPES, UNSEEN, list_emoji
 from .latents import Latents, is_prepared, read_latents
 from .pictures import Pictures, list_pictures, read_pictures
-from .reading import existing, hold_out
+from .reading import existing
 from .resolutions import bucket_sizes
 
 # %% ../../nbs/data/picture_sets.ipynb #a0b5e95c
@@ -37,6 +38,14 @@ class PictureFields(RecipeConfig):
         'removed from the start of a caption, unless it starts with "."',
     )
     uncaptioned_word: str = option("", "a first word that marks a picture as having no caption")
+
+    def _data_files(self, path: Path) -> list[Path]:
+        if is_prepared(path):
+            return [path]
+        folder, listed = list_pictures(path)
+        pictures = [folder / name for name, caption in listed if caption]
+        tables = [path] if path.is_file() else folder.glob("[Mm]etadata.*")
+        return [*tables, *pictures, *(file.with_suffix(".txt") for file in pictures)]
 
 # %% ../../nbs/data/picture_sets.ipynb #9bc6e613
 PictureSet = Pictures | Latents
@@ -60,10 +69,15 @@ def read_set(
 
 def split_set(config: PictureFields) -> tuple[PictureSet, PictureSet]:
     """The training and the held-out part. Of the sample, whole combinations are held out too."""
-    whole = read_set(config, config.data_path, config.limit)
+    whole, split = read_set(config, config.data_path, config.limit), Split.of(config)
     if config.val_path:
-        return whole, read_set(config, config.val_path)
-    train, held = hold_out(len(whole), config.val_share, config.split_seed)
+        val = read_set(config, config.val_path)
+        if isinstance(whole, Pictures) and isinstance(val, Pictures):
+            kept = split.apart(whole.files, val.files)
+            if len(kept) < len(whole):
+                whole = replace(whole.take(kept), skipped=whole.skipped)
+        return whole, val
+    train, held = split.rows(len(whole), whole._contents())
     if not config.data_path:
         is_held = np.isin(np.arange(len(whole)), held) & ~np.isin(whole.captions, COLOURED_SHAPES)
         is_held |= np.isin(whole.captions, UNSEEN)

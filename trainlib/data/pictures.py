@@ -4,7 +4,7 @@
 __all__ = ['to_image', 'picture_grid', 'list_pictures', 'Pictures', 'read_pictures']
 
 # %% ../../nbs/data/pictures.ipynb #a24804d4
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from ..core._manifest import checksum
 from ..core.errors import UserError
 from ..core.files import cached, fingerprint, read_json, write_json
 from ..core.samplers import Indices
@@ -105,6 +106,10 @@ class Pictures:
 
     def pixels(self, index: int) -> Tensor:
         return _to_pixels(_open_picture(self.files[index]), self.sizes[index], self.pad)
+
+    def _contents(self) -> Iterator[bytes]:
+        rows = zip(self.files, self.captions, strict=True)
+        return (f"{checksum(file)}{caption}".encode() for file, caption in rows)
 
     def take(self, indices: Indices) -> "Pictures":
         return Pictures(

@@ -14,6 +14,8 @@ import numpy as np
 
 import trainlib
 from ..core.errors import UserError, is_main_process, notice
+from ..core.files import _expanded
+from ..core.runs import _MARKER, _own_names, _write_early
 from ..core.samplers import Indices
 
 # %% ../../nbs/data/reading.ipynb #ae50cf51
@@ -29,7 +31,7 @@ def sample_path(name: str) -> Path:
 
 def existing(path: str | Path) -> Path:
     """`path`, which must exist."""
-    path = Path(path).expanduser()
+    path = _expanded(path)
     if not path.exists():
         raise UserError(f"{path} does not exist. A relative path starts from {Path.cwd()}.")
     return path
@@ -42,9 +44,7 @@ def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
     """
     found: list[Path] = []
     for place, folders, names in os.walk(folder):
-        ours = ("samples", "assets", "export", "checkpoints", "skipped.txt") * (
-            ".trainlib" in names
-        )
+        ours = _own_names(Path(place)) if _MARKER in names else []
         folders[:] = [n for n in folders if not n.startswith((".", "__MACOSX")) and n not in ours]
         files = (Path(place, n) for n in names if not n.startswith(".") and n not in ours)
         found += [file for file in files if file.suffix.lower() in suffixes and file.is_file()]
@@ -94,6 +94,6 @@ def hold_out(count: int, share: float, split_seed: int) -> tuple[Indices, Indice
 def report_skipped(reasons: Sequence[str], listing: Path) -> None:
     """Count what was left out, show the first few, and list all of it in a file."""
     if reasons and is_main_process():
-        listing.write_text("".join(f"{reason}\n" for reason in reasons), encoding="utf-8")
+        _write_early(listing, "".join(f"{reason}\n" for reason in reasons))
         shown = "".join(f"\n  {reason}" for reason in reasons[:3])
         notice(f"Skipped {len(reasons)}, listed in the run's {listing.name}:{shown}")

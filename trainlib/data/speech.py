@@ -16,16 +16,19 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from ..core._manifest import checksum
 from ..core.config import option
 from ..core.errors import UserError, notice
 from ..core.files import cached, fingerprint, read_json
 from ..core.hardware import pick_device
 from ..core.presets import RecipeConfig
 from ..core.samplers import Indices
+from ._split import Split
 from .audio import read_speech, resample
-from .reading import hold_out
+from .reading import existing, files_in
 from trainlib.data.recordings import (
     Recording,
+    _rows,
     metadata_file,
     read_recordings,
     sample_recordings,
@@ -74,6 +77,14 @@ class SpeechFields(RecipeConfig):
     @property
     def has_shards(self) -> bool:
         return bool(self.data_path) and metadata_file(str(self.data_path)) is None
+
+    def _data_files(self, path: Path) -> list[Path]:
+        if table := metadata_file(path):
+            return [
+                table,
+                *(table.parent / row["file_name"].replace("\\", "/") for _, row in _rows(table)),
+            ]
+        return [path] if path.is_file() else files_in(path, [".pt"])
 
 # %% ../../nbs/data/speech.ipynb #fbef92da
 def _encoded(
@@ -142,6 +153,12 @@ def select_recordings(
     return usable_recordings(items, *limits, config.cache, config.progress)
 
 
+def _training_recordings(config: SpeechFields) -> tuple[list[Recording], list[str]]:
+    items, skipped = select_recordings(config.data_path, config)
+    held = config._data_files(existing(config.val_path)) if config.val_path else []
+    return [items[n] for n in Split.of(config).apart([item.file for item in items], held)], skipped
+
+
 def select_all(path: str | Path, config: SpeechFields, assets: Path) -> Selection:
     """Every usable example at `path`, which holds recordings or shards."""
     if metadata_file(path):
@@ -164,7 +181,8 @@ def split_recordings(items: Sequence[Recording], config: SpeechFields) -> tuple[
     whole = np.flatnonzero([" " in item.text or not config.joined_examples for item in items])
     if config.val_path or (config.joined_examples and len(whole) < 2):
         return whole, whole[:0]
-    train, held = hold_out(len(whole), config.val_share, config.split_seed)
+    contents = (f"{checksum(items[n].file)}{items[n].text}".encode() for n in whole.tolist())
+    train, held = Split.of(config).rows(len(whole), contents)
     return whole[train], whole[held]
 
 
@@ -189,13 +207,15 @@ def select_split(config: SpeechFields, assets: Path) -> tuple[Selection, Selecti
     """The examples to train on, and those to hold out."""
     if config.has_shards:
         every = select_all(str(config.data_path), config, assets)
+        shards, skipped, split = every.shards, every.skipped, Split.of(config)
         if config.val_path:
-            return every, select_all(config.val_path, config, assets)
-        parts = hold_out(len(every.strings), config.val_share, config.split_seed)
-        shards, skipped = every.shards, every.skipped
-        train, held = (every.strings[part] for part in parts)
+            kept = split.apart(shards.files, config._data_files(existing(config.val_path)))
+            train = every.strings[np.isin(shards._index["file"][every.strings], kept)]
+        else:
+            contents = (shards.text(n).tobytes() + shards.codes(n).tobytes() for n in every.strings)
+            train, held = (every.strings[part] for part in split.rows(len(every.strings), contents))
     else:
-        items, skipped = select_recordings(config.data_path, config)
+        items, skipped = _training_recordings(config)
         shards, (train, held) = (
             encode_recordings(items, assets, config),
             _with_strings(items, config),

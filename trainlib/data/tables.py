@@ -23,8 +23,9 @@ def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         try:
             row = json.loads(line, parse_int=str, parse_float=str, strict=False)
             json.dumps(row, ensure_ascii=False).encode()  # half of an escaped emoji is no text
-        except ValueError as error:
-            cause = getattr(error, "msg", "a broken \\u escape")
+        except (ValueError, RecursionError) as error:
+            deep = isinstance(error, RecursionError)
+            cause = "nested too deeply" if deep else getattr(error, "msg", "a broken \\u escape")
             raise UserError(
                 f"{path}, line {number}: not valid JSON ({cause}). Write one object on each line, "
                 "with no list around them and no comments."

@@ -16,13 +16,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..core.errors import UserError, notice
+from ..core.errors import UserError
 from ..core.files import cached, fingerprint, read_json, write_json
 from ..core.losses import IGNORE
 from ..core.presets import RecipeConfig
 from ..core.samplers import Rows, derive_seed
 from ..core.task import Batch, Examples, Sums
-from .corpus import Corpus, held_out_stretch, read_corpus, split_corpus
+from ._split import Split
+from .corpus import Corpus, _split_corpus, read_corpus
 from .reading import existing
 from .tokenizers import check_round_trip, encode, train_tokenizer
 
@@ -154,11 +155,9 @@ def training_corpus(path: str | Path, config: RecipeConfig) -> Corpus:
     """The text at `path`, less what `config` holds out."""
     corpus = read_corpus(path)
     if not config.val_path:
-        return split_corpus(corpus, config.val_share, config.split_seed)[0]
+        return _split_corpus(corpus, Split.of(config))[0]
     held = existing(config.val_path).resolve()  # it may lie inside the training folder
     spans = tuple(span for span in corpus.spans if not span.file.resolve().is_relative_to(held))
-    if not spans:
-        notice("val_path holds all of the training text, so val_loss is not a held-out measure.")
     return Corpus(spans or corpus.spans)
 
 
@@ -190,10 +189,10 @@ def split_windows(
         train = _tokenized(corpus, tokenizer, length, cache, sliding=True)
     elif is_token_file(path):
         train = read_windows(path, tokenizer, length, cache, sliding=True)
-        train.gap = held_out_stretch(train.size, config.val_share, config.split_seed)
+        train.gap = Split.of(config).stretch(train.size)
         held = Windows(train.tokens[slice(*train.gap)], length, tokenizer)
     else:
-        kept, left_out = split_corpus(corpus, config.val_share, config.split_seed)
+        kept, left_out = _split_corpus(corpus, Split.of(config))
         train = _tokenized(kept, tokenizer, length, cache, sliding=True)
         held = _tokenized(left_out, tokenizer, length, cache, sliding=False)
     return _long_enough(train, path), _long_enough(held, path)

@@ -35,6 +35,8 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
     """A byte-level BPE of at most `vocab_size` tokens, as a transformers tokenizer."""
     if vocab_size < 259:
         raise UserError(f"vocab_size cannot be {vocab_size}: the bytes and markers alone need 259.")
+    if vocab_size > 10_000_000:  # the trainer reserves room for all of them, or aborts
+        raise UserError(f"vocab_size cannot be {vocab_size:,}. Real models have under a million.")
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -64,6 +66,14 @@ def load_tokenizer(name: str | Path) -> Any:
         raise UserError(f"Cannot read {path} as a tokenizer.json: {error}") from None
 
 # %% ../../nbs/data/tokenizers.ipynb #5717a531
+def _rows_needed(tokenizer: Any) -> int:
+    """The embeddings that plain text and the end token need. Other special tokens may have none."""
+    added = tokenizer.added_tokens_decoder.items()
+    spare = {n for n, token in added if token.special}
+    spare -= {tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.unk_token_id}
+    return next(n + 1 for n in reversed(range(len(tokenizer))) if n not in spare)
+
+
 def encode(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     """The token ids of plain texts: nothing is added, and typed markers are spelt out."""
     options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}

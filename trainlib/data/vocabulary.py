@@ -24,6 +24,7 @@ from .tokenizers import encode, load_tokenizer
 def _learn_pieces(words: Counter[str], most: int) -> dict[str, float]:
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    most = min(most, 2 * sum(map(len, words)))  # the trainer reserves room for all of them
     trainer = trainers.BpeTrainer(vocab_size=most, min_frequency=2, show_progress=False)
     backend.train_from_iterator((f"{word} " * count for word, count in words.items()), trainer)
     uses = Counter(dict.fromkeys("".join(words), 1))

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UserError
+from ..core.files import _expanded
+from ..core.hardware import _import_bitsandbytes
 from ..core.pretrained import pretrained, quietly
 from .dora import merged_weights, standing_still
 from .sampling import Sampling
@@ -24,7 +26,7 @@ def causal_config(name: str | Path) -> Any:
     """The transformers config of a model that can be fine-tuned to predict the next token."""
     from transformers import AutoConfig
 
-    if Path(name).expanduser().is_file():
+    if _expanded(name).is_file():
         raise UserError(f"{name} is a file. Give a run, a model's folder or a Hub name.")
     config = pretrained(AutoConfig, name)
     if config.is_encoder_decoder or "MaskedLM" in str(config.architectures):
@@ -44,6 +46,7 @@ def load_causal(
     dtype = torch.bfloat16 if allow_bf16 and config.dtype == torch.bfloat16 else torch.float32
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
     if four_bit:
+        _import_bitsandbytes()
         options["device_map"] = {"": device}
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype

@@ -13,6 +13,7 @@ from ..core.errors import UserError
 from ..core.files import fingerprint, read_json, write_json
 from ..core.presets import RecipeConfig
 from ..core.pretrained import locate, quietly
+from ..core.runs import _copy_into
 from ..data.chat_format import ChatFormat
 from ..data.dialogue import read_dialogue
 from ..data.tokenizers import load_tokenizer, train_tokenizer
@@ -67,7 +68,10 @@ def prepare_base(config: RecipeConfig, data: Path, assets: Path) -> None:
         causal_config(name)
         tokenizer, place = load_tokenizer(name), locate(name)
         place = str(Path(place).resolve()) if Path(place).exists() else place
-        write_json(assets / "base.json", {"place": place, "contents": _contents(place)})
+        if Path(place, "trainlib.json").exists():
+            _copy_into(Path(place), assets / "base")
+        else:
+            write_json(assets / "base.json", {"place": place, "contents": _contents(place)})
     ChatFormat(tokenizer).tokenizer.save_pretrained(assets)
 
 
@@ -76,9 +80,15 @@ def find_base(assets: Path) -> str:
     if (assets / "base").exists():
         return str((assets / "base").resolve())
     noted = read_json(assets / "base.json")
-    if _contents(noted["place"]) != noted["contents"]:
-        raise UserError(
-            f"The base model in {noted['place']} has changed or gone since this run began, and the "
-            "run holds only adapters for it. Put it back, or start again in a new save_dir."
-        )
-    return noted["place"]
+    # If the base has moved together with the run, the end of its path leads to it from nearby.
+    parts = Path(noted["place"]).parts
+    nearby = (
+        near.joinpath(*parts[n:]) for near in assets.resolve().parents for n in range(1, len(parts))
+    )
+    for place in (noted["place"], *map(str, nearby)):
+        if _contents(place) == noted["contents"]:
+            return place
+    raise UserError(
+        f"The base model in {noted['place']} has changed or gone since this run began, and the "
+        "run holds only adapters for it. Put it back, or start again in a new save_dir."
+    )

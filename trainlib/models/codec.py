@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..core.weights import save_weights
 from .mel import MEL_BANDS, MEL_HOP, MEL_RATE, log_mel, mel_to_wave
+from .sampling import seeded
 
 # %% ../../nbs/models/codec.ipynb #ec592828
 def _nearest(points: Tensor, table: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ class MelCodec:
     def fit(cls, waves: Iterable[Tensor], n_codebooks: int, size: int, seed: int = 0) -> Self:
         """Train each codebook on what those before it leave unexplained."""
         rest, tables = torch.cat([_frames(wave) for wave in waves]), []
-        random = torch.Generator().manual_seed(seed)
+        random = seeded(seed)
         for _ in range(n_codebooks):
             tables.append(_k_means(rest, size, random))
             rest = rest - tables[-1][_nearest(rest, tables[-1])]

@@ -114,13 +114,19 @@ def load_model(name: str | Path) -> Any:
     return model
 
 
+def _rates(config: Any, word: str) -> Iterator[tuple[Any, str]]:
+    """Each number with `word` in its name, in a config or in those inside it."""
+    for name, value in config.to_dict().items():
+        if word in name and isinstance(value, int | float):
+            yield config, name
+    for name in config.sub_configs:
+        yield from _rates(getattr(config, name), word)
+
+
 def set_dropout(config: Any, share: float) -> None:
     """Set every kind of dropout in a transformers config, under whichever names it has."""
-    for name, value in config.to_dict().items():
-        if ("dropout" in name or "layerdrop" in name) and isinstance(value, int | float):
-            setattr(config, name, share)
-    for name in config.sub_configs:
-        set_dropout(getattr(config, name), share)
+    for owner, name in _rates(config, "dropout"):
+        setattr(owner, name, share)
 
 # %% ../../nbs/models/encoder_decoder.ipynb #8d6119ba
 def pair_loss(model: Any, batch: Batch) -> Tensor:
@@ -140,6 +146,7 @@ def plain_generation(model_settings: Any, max_new_tokens: int) -> Any:
     from transformers import GenerationConfig
 
     names = [f"{kind}_token_id" for kind in ("bos", "eos", "pad", "decoder_start", "forced_bos")]
+    names += ["bad_words_ids", "suppress_tokens"]  # Marian must never write its padding
     tokens = {name: getattr(model_settings, name, None) for name in names}
     return GenerationConfig(**tokens, max_new_tokens=max_new_tokens)
 

@@ -6,6 +6,7 @@ __all__ = ['PartFields', 'prepare_parts', 'build_unet', 'load_base']
 # %% ../../nbs/models/flow_parts.ipynb #73c6c2e0
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from ..core.errors import UserError, notice
 from ..core.files import read_json
 from ..core.hardware import pick_device
 from ..core.pretrained import locate
+from ..core.runs import _copy_into
 from ..core.weights import load_weights, weights_of
 from ..data.latents import Latents
 from ..data.picture_sets import PictureFields, PictureSet
@@ -178,10 +180,27 @@ def _first_unet(config: PartFields, channels: int, text_width: int) -> Any:
     return unet
 
 # %% ../../nbs/models/flow_parts.ipynb #b06e456a
+def _check_objective(base: Path) -> None:
+    """Say so if the scheduler beside a base UNet shows that it was trained for diffusion."""
+    from diffusers import FlowMatchEulerDiscreteScheduler
+
+    place = locate(base.parent if base.name == "unet" and base.exists() else base)
+    with suppress(OSError):  # it has none
+        found = FlowMatchEulerDiscreteScheduler.load_config(place, subfolder="scheduler")
+        if "flow" not in f"{found.get('_class_name')} {found.get('prediction_type')}".lower():
+            notice(
+                f"base_model was trained for diffusion, with {found.get('_class_name')}, and flow "
+                "trains a velocity and not the noise. The UNet must relearn its output, and its "
+                "pictures will be bad until it has. For a short run, give a flow-matching base."
+            )
+
+
 def prepare_parts(config: PartFields, train: PictureSet, assets: Path) -> None:
     """Write the text encoder, the VAE and the UNet's config into `assets`."""
     if config.use_lora and not config.trained_base:
         raise UserError("use_lora needs a trained UNet to adapt. Give base_model.")
+    if base := config.trained_base:
+        _check_objective(base)
     vae = _given_vae(config, train)
     channels = vae.config.latent_channels if vae else config.latent_channels
     factor = vae_factor(vae) if vae else 2 ** (len(config.vae_channels) - 1)
@@ -204,7 +223,7 @@ def prepare_parts(config: PartFields, train: PictureSet, assets: Path) -> None:
     if vae:
         vae.save_pretrained(assets / "vae")
     elif isinstance(train, Pictures):
-        shutil.copytree(_new_vae(config, train), assets / "vae")
+        _copy_into(_new_vae(config, train), assets / "vae")
 
 
 def build_unet(config: PartFields, assets: Path) -> Any:

@@ -5,11 +5,15 @@ __all__ = ['suffix_for', 'CallFailed', 'ModelFile']
 
 # %% ../../nbs/models/model_files.ipynb #f912da38
 import io
+import os
 import re
 import warnings
 import zipfile
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, Self
 
 import torch
@@ -62,6 +66,22 @@ def _moved_program(program: Any, device: torch.device) -> Any:
     return program
 
 
+@contextmanager
+def _without_pickles(path: Path) -> Iterator[None]:
+    """Within this block, torch unpickles only tensors and plain containers."""
+    if os.environ.get("TRAINLIB_ALLOW_PICKLE") == "1":
+        yield
+        return
+    if any(re.search("(?i)opaque_obj|aotinductor", name) for name in _contents(path)):
+        raise UnpicklingError  # these parts would be loaded without asking the switch below
+    switch = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
+    before, os.environ[switch] = os.environ.get(switch, "0"), "1"
+    try:
+        yield
+    finally:
+        os.environ[switch] = before
+
+
 def _open(path: Path, device: torch.device) -> tuple[Any, dict[str, Any]]:
     """A script module or an exported program, and the extra files that were packed with it."""
     is_script = suffix_for(path) == ".pt"
@@ -70,7 +90,13 @@ def _open(path: Path, device: torch.device) -> tuple[Any, dict[str, Any]]:
         try:
             if is_script:
                 return torch.jit.load(file, map_location=device, _extra_files=extras), extras
-            return _moved_program(torch.export.load(file, extra_files=extras), device), extras
+            with _without_pickles(path):
+                return _moved_program(torch.export.load(file, extra_files=extras), device), extras
+        except UnpicklingError:
+            raise UserError(
+                f"{path} holds a pickle or compiled code, which can do anything when it is opened. "
+                "If you trust whoever made it, set TRAINLIB_ALLOW_PICKLE=1 in the environment."
+            ) from None
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the file is code, and can raise anything

@@ -20,6 +20,7 @@ from ..data.latents import Latents
 from ..data.pictures import picture_grid
 from ..data.resolutions import Size, size_buckets
 from .flow import Velocity, euler_path, guided
+from .sampling import seeded
 from .text_encoder import TextEncoder, visiting
 from .unet import load_part, unet_velocity
 from .vae import decode_latents, vae_factor
@@ -79,9 +80,7 @@ class Painter:
         if any(side % factor for side in size):
             raise UserError(f"Cannot paint {size[0]} x {size[1]}. Use multiples of {factor}.")
         shape = len(captions), self.unet.config.in_channels, size[1] // factor, size[0] // factor
-        noise = brush.temperature * torch.randn(
-            shape, generator=torch.Generator().manual_seed(seed)
-        )
+        noise = brush.temperature * torch.randn(shape, generator=seeded(seed))
         paths, most = [], max(1, 2**15 // noise[0, 0].numel())
         for start in range(0, len(captions), most):
             part = captions[start : start + most]

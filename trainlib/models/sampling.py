@@ -45,4 +45,4 @@ class Sampling:
 def seeded(seed: int | None) -> torch.Generator:
     """A generator for `Sampling.choose`; with no seed, a different one each time."""
     random = torch.Generator()
-    return random.manual_seed(random.seed() if seed is None else seed)
+    return random.manual_seed(random.seed() if seed is None else seed % 2**64)

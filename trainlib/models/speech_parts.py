@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from ..core.errors import UserError, notice
+from ..core.errors import UserError
 from ..core.files import cached, fingerprint, read_json, write_json
 from ..core.pretrained import locate
 from ..core.weights import load_weights, weights_of
@@ -27,8 +27,8 @@ from ..data.shards import Shards
 from trainlib.data.speech import (
     Selection,
     SpeechFields,
+    _training_recordings,
     encode_recordings,
-    select_recordings,
     select_split,
     split_recordings,
 )
@@ -82,10 +82,8 @@ def _for_recordings(config: SpeechFields, assets: Path, base: FrontEnd | None) -
             f"The codec {config.codec} can only decode shards that you made. For recordings, "
             "name Encodec, Mimi or DAC, or leave codec unset."
         )
-    items, _ = select_recordings(config.data_path, config)
+    items, _ = _training_recordings(config)
     trained_on = np.setdiff1d(np.arange(len(items)), split_recordings(items, config)[1])
-    if base and config.codec:
-        notice(f"base_model speaks in its own codec's codes, so {config.codec} is not used.")
     front_end = base or _fit([items[index] for index in trained_on], config)
     front_end.alphabet = (front_end.alphabet or Alphabet()).extended(item.text for item in items)
     front_end.save(assets)

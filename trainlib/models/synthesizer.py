@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..core.errors import UserError
-from ..core.files import read_json
+from ..core.files import _expanded, read_json
 from ..core.hardware import pick_device
 from ..core.weights import load_weights, weights_of
 from ..data.audio import resample, write_audio
@@ -38,7 +38,7 @@ class Synthesizer:
     @classmethod
     def load(cls, export: str | Path, device: str = "auto", codec: str | None = None) -> Self:
         """Open an export. `codec`, a name, a folder or module:name, replaces its own."""
-        export = Path(export).expanduser()
+        export = _expanded(export)
         model = SpeechModel(SpeechShape(**read_json(export / "shape.json"))).eval()
         load_weights(weights_of(model), load_file(export / "model.safetensors"), export)
         front_end = FrontEnd.load(export)

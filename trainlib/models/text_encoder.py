@@ -25,7 +25,15 @@ from ..core.pretrained import locate, pretrained, quietly
 from ..core.samplers import length_buckets
 from ..core.task import Batch
 from ..core.weights import save_weights
-from ..data.tokenizers import ASSISTANT, END, USER, encode, load_tokenizer, train_tokenizer
+from trainlib.data.tokenizers import (
+    ASSISTANT,
+    END,
+    USER,
+    _rows_needed,
+    encode,
+    load_tokenizer,
+    train_tokenizer,
+)
 
 # %% ../../nbs/models/text_encoder.ipynb #7a1bf81f
 def caption_tokens(tokenizer: Any, caption: str, limit: int) -> tuple[list[int], range]:
@@ -162,7 +170,7 @@ _PARTS = ("conditioning.json", "text_statistics.safetensors", "tokenizer", "text
 def load_text_encoder(name: str, tokenizer_name: str | None = None) -> tuple[Any, Any]:
     """A language model and its tokenizer, from folders or Hub names."""
     model, tokenizer = _load_model(name), load_tokenizer(tokenizer_name or name)
-    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+    if _rows_needed(tokenizer) > model.get_input_embeddings().num_embeddings:
         raise UserError(f"The tokenizer has more tokens than {name}. Give its own tokenizer_path.")
     return model, tokenizer
 

@@ -13,9 +13,12 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError
 from ..core.files import read_json
+from ..core.hardware import _import_bitsandbytes
 from ..core.pretrained import locate, pretrained
 from ..core.weights import save_weights
 from .flow import Velocity, timestep
+
+_import_bitsandbytes()  # before diffusers does
 
 # %% ../../nbs/models/unet.ipynb #3356a98c
 def new_unet(

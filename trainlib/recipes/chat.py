@@ -23,11 +23,12 @@ from ..core.presets import RecipeConfig
 from ..core.recipe import Recipe
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
+from ..data._split import Split
 from ..data.chat_format import ChatFormat
 from ..data.conversations import Conversations, read_conversations
 from ..data.dialogue import read_dialogue
-from ..data.reading import hold_out, report_skipped, sample_path
-from ..data.tokenizers import load_tokenizer
+from ..data.reading import report_skipped, sample_path
+from ..data.tokenizers import _rows_needed, load_tokenizer
 from trainlib.models.causal import (
     continue_prompts,
     last_logits,
@@ -84,7 +85,7 @@ _OWN_GPT = {"batch_size": 16, "total_steps": 1000, "epochs": None, "lr": 5e-3, "
 
 # %% ../../nbs/03_dora_chat.ipynb #43e7cd20
 def _is_own_gpt(base_model: str) -> bool:
-    labels = (Path(base_model).expanduser() / part / "trainlib.json" for part in ("", "export"))
+    labels = (Path(base_model) / part / "trainlib.json" for part in ("", "export"))
     return any(label.is_file() and read_json(label)["recipe"] == "gpt" for label in labels)
 
 
@@ -116,7 +117,7 @@ class ChatConfig(_ChatFields):
 
     @property
     def source(self) -> Path:
-        return Path(self.data_path or sample_path("chat/dialogue.txt")).expanduser()
+        return Path(self.data_path or sample_path("chat/dialogue.txt"))
 
     @property
     def adapter(self) -> AdapterSettings:
@@ -135,17 +136,20 @@ class _ChatModel(Recipe[ChatConfig]):
         device, tokenizer = pick_device(config.device), self.chat.tokenizer
         bf16 = is_modern_gpu(device) and config.precision in ("auto", "bf16")
         self.model = load_causal(self.base, device, bf16, config.load_in_4bit)
-        if len(tokenizer) > len(self.model.get_input_embeddings().weight):
+        turn = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+        needed = max(_rows_needed(tokenizer), max(self.chat.encode(turn).ids) + 1)
+        if needed > len(self.model.get_input_embeddings().weight):
             raise UserError(
                 f"{self.base} has more tokens than embeddings. Give it its own tokenizer."
             )
         ends = list(dict.fromkeys([self.chat.end, tokenizer.eos_token_id]))
         self.model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=ends[0])
         self.limit = min(config.max_seq_len, positions_of(self.model))
-        if self.limit < config.max_seq_len and config.was_given("max_seq_len"):
-            notice(f"The base reads at most {self.limit} tokens: using that as max_seq_len.")
         add_adapters(self.model, config.adapter, config.targets)
         self.fsdp_problem = "load_in_4bit" if config.load_in_4bit else None
+
+    def _in_effect(self) -> dict[str, Any]:
+        return super()._in_effect() | {"max_seq_len": self.limit}
 
     def saved_weights(self) -> dict[str, Tensor]:
         return {name: w for name, w in self.model.named_parameters() if w.requires_grad}
@@ -178,7 +182,7 @@ class _ChatTask(_ChatModel):
 class _ChatData(_ChatTask):
     @classmethod
     def prepare(cls, config: ChatConfig, assets: Path) -> None:
-        held_out = [Path(config.val_path).expanduser()] if config.val_path else []
+        held_out = [Path(config.val_path)] if config.val_path else []
         for path in (config.source, *held_out):
             for _ in read_dialogue(path):  # so that a bad line shows before any download
                 pass
@@ -203,10 +207,10 @@ class _ChatData(_ChatTask):
         config, run = self.config, Path(self.config.save_dir)
         everything, reasons = self._read(config.source)
         if config.val_path:
-            val, more = self._read(Path(config.val_path).expanduser())
+            val, more = self._read(Path(config.val_path))
             kept, reasons = np.arange(len(everything)), reasons + more
         else:
-            kept, held = hold_out(len(everything), config.val_share, config.split_seed)
+            kept, held = Split.of(config).rows(len(everything), everything._contents())
             val = everything.subset(held)
         if not (run / "config.json").exists():  # only when the run first starts
             report_skipped(reasons, run / "skipped.txt")

@@ -5,11 +5,10 @@ __all__ = ['FlowConfig', 'FlowRecipe']
 
 # %% ../../nbs/07_text_to_image.ipynb #66770745
 import math
-import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -18,14 +17,15 @@ from torch import nn
 
 from ..core.config import Share, option
 from ..core.errors import UserError, notice
-from ..core.files import read_json, write_json
+from ..core.files import _expanded, read_json, write_json
 from ..core.hardware import gpu_memory, pick_device
 from ..core.losses import Loss, MedianBalancer
 from ..core.optimizers import Updater
 from ..core.recipe import Recipe
+from ..core.runs import _copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
-from ..data.latents import Latents, NoisyLatents, encode_pictures
+from ..data.latents import Latents, NoisyLatents, encode_pictures, is_prepared
 from ..data.picture_sets import PictureSet, read_set, split_set
 from ..data.pictures import Pictures, to_image
 from ..data.reading import report_skipped
@@ -197,6 +197,25 @@ class _FlowFiles(_FlowTask):
         logit_mean = config.logit_mean if config.time_sampling == "logit_normal" else None
         return NoisyLatents(found, text, config.caption_dropout, logit_mean)
 
+    def _in_effect(self) -> dict[str, Any]:
+        config, unet = self.config, self.model.config
+        prepared = config.data_path and is_prepared(Path(config.data_path))
+        inherited = config.base_model and not config.from_config
+        new_vae = not (config.vae_path or inherited or prepared)
+        unused = ["vae_channels", "vae_steps", "vae_batch_size"] * (not new_vae)
+        unused += ["resolution", "bucket_step", "max_aspect", "pad_pictures"] * bool(prepared)
+        unused += ["lora_rank", "lora_alpha"] * (not config.use_lora)
+        unused += ["logit_mean"] * (config.time_sampling == "uniform")
+        unused += ["sample_pictures"] * bool(config.data_path)
+        sizes = {
+            "unet_channels": tuple(unet.block_out_channels),
+            "unet_layers": unet.layers_per_block,
+            "dropout": unet.dropout,
+            "latent_channels": unet.in_channels,
+            "text_width": self.text.settings.width,
+        }
+        return super()._in_effect() | sizes | dict.fromkeys(unused)
+
     def data(self) -> tuple[Examples, Examples]:
         train, held = map(self._examples, split_set(self.config))
         self.shown = train.latents
@@ -223,7 +242,7 @@ class _FlowFiles(_FlowTask):
         save_unet(self.model, folder)
         copy_text_encoder(self.assets, folder)
         if (self.assets / "vae").exists():
-            shutil.copytree(self.assets / "vae", folder / "vae")
+            _copy_into(self.assets / "vae", folder / "vae")
         FlowMatchEulerDiscreteScheduler().save_pretrained(folder / "scheduler")
         write_json(folder / "sampling.json", asdict(self.config.brush))
 
@@ -232,6 +251,7 @@ class FlowRecipe(_FlowFiles):
     """Train a text-to-image UNet by flow matching, on captioned pictures or prepared latents."""
 
     config_class = FlowConfig
+    _default_out: ClassVar[str] = "picture.png"
     description = (
         "A text-to-image UNet, trained by flow matching. `unet/`, `scheduler/` and any `vae/` and "
         "`lora/` are diffusers' folders; `conditioning.json` says how captions are read, with "
@@ -254,7 +274,7 @@ class FlowRecipe(_FlowFiles):
         device: str = "auto",
     ) -> str:
         """Paint `prompt` into the file `out`. What is not given is as in the run's previews."""
-        file = Path(out or "picture.png").expanduser()
+        file = _expanded(out or cls._default_out)
         is_picture = file.suffix.lower() in (".png", ".jpg", ".jpeg", ".webp")
         if not is_picture or not file.parent.is_dir():
             raise UserError(

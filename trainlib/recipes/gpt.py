@@ -26,7 +26,7 @@ from ..core.task import Batch, Examples, Sums
 from ..data.corpus import text_files
 from ..data.reading import sample_path
 from ..data.text import read_windows, split_windows, text_measures, tokenizer_from_text
-from ..data.tokenizers import continue_text, load_tokenizer
+from ..data.tokenizers import _rows_needed, continue_text, load_tokenizer
 from ..models.balance import balance, revive
 from ..models.experts import MixtureOfExperts
 from ..models.gpt import GPT, GPTShape, continue_ids
@@ -104,25 +104,28 @@ class GPTConfig(_GPTFields):
 
     @classmethod
     def preset_values(cls, preset: str, given: dict[str, Any]) -> dict[str, Any]:
-        path = Path(given.get("data_path", sample_path("plays"))).expanduser()
+        path = Path(given.get("data_path", sample_path("plays")))
         small = path.exists() and sum(file.stat().st_size for file in text_files(path)) < 2e6
         return cls.presets[preset] | (_SMALL_TEXT if small and preset == "cpu" else {})
 
     @property
     def source(self) -> Path:
-        return Path(self.data_path or sample_path("plays")).expanduser()
+        return Path(self.data_path or sample_path("plays"))
+
+    def _data_files(self, path: Path) -> list[Path]:
+        return text_files(path)
 
     def pretrained_names(self) -> list[str]:
         return [*super().pretrained_names(), *filter(None, [self.tokenizer_path])]
 
 # %% ../../nbs/02_moe_gpt.ipynb #f31c66f7
 def _tokenizer_for(config: GPTConfig, vocab_size: int) -> Any:
-    path = Path(config.tokenizer_path or "").expanduser()
+    path = Path(config.tokenizer_path or "")
     to_be_made = path.suffix.lower() == ".json" and not path.exists()
     if config.tokenizer_path and not to_be_made:
         return load_tokenizer(config.tokenizer_path)
     if config.base_model and not config.from_config:
-        if Path(config.base_model).expanduser().is_file() or to_be_made:
+        if Path(config.base_model).is_file() or to_be_made:
             raise UserError(
                 f"Give the existing tokenizer_path that {config.base_model} was trained with."
             )
@@ -155,7 +158,7 @@ def _prepare(config: GPTConfig, assets: Path) -> None:
     )
     if config.tokenizer_path and not fixed:
         sizes["vocab_size"] = -(-len(tokenizer) // 64) * 64  # GPUs are quicker on round sizes
-    if len(tokenizer) > sizes["vocab_size"]:
+    if _rows_needed(tokenizer) > sizes["vocab_size"]:
         raise UserError(
             f"The tokenizer has {len(tokenizer)} tokens but vocab_size is {sizes['vocab_size']}. "
             "Leave vocab_size out, or give the tokenizer that belongs to the model."
@@ -250,6 +253,12 @@ class GPTRecipe(_GPTTask):
     def initialize(self) -> None:
         if self.config.base_model and not self.config.from_config:
             load_into(self.model, self.config.base_model)
+
+    def _in_effect(self) -> dict[str, Any]:
+        shape, reviving = self.model.shape, self.config.revive_every
+        unused = ["revive_below"] * (not reviving)
+        unused += ["balance_weight", "revive_every", "revive_below"] * (shape.n_experts == 1)
+        return super()._in_effect() | asdict(shape) | dict.fromkeys(unused)
 
     def data(self) -> tuple[Examples, Examples]:
         length = self.model.shape.max_seq_len

@@ -35,7 +35,7 @@ from trainlib.data.text import (
     text_measures,
     tokenizer_from_text,
 )
-from ..data.tokenizers import continue_text, load_tokenizer
+from ..data.tokenizers import _rows_needed, continue_text, load_tokenizer
 from ..models.inspection import inspect_model
 from ..models.model_files import ModelFile, suffix_for
 from trainlib.models.portable import (
@@ -106,7 +106,7 @@ class ScriptedConfig(_ScriptedFields):
             return values | {"from_config": "base_model" not in given}
         if not path:
             return values | {"preview_prompt": "What is a computer? |"}
-        if preset in _LONG_TEXT and Path(path).expanduser().exists():
+        if preset in _LONG_TEXT and Path(path).exists():
             size, steps = _LONG_TEXT[preset]
             if sum(file.stat().st_size for file in text_files(path)) > size:
                 return values | {"epochs": None, "total_steps": steps, "eval_every": steps // 2}
@@ -114,7 +114,10 @@ class ScriptedConfig(_ScriptedFields):
 
     @property
     def source(self) -> Path:
-        return Path(self.data_path or sample_path("chat/dialogue.txt")).expanduser()
+        return Path(self.data_path or sample_path("chat/dialogue.txt"))
+
+    def _data_files(self, path: Path) -> list[Path]:
+        return text_files(path)
 
     def pretrained_names(self) -> list[str]:
         return list(dict.fromkeys(filter(None, [_base(self), _tokenizer_name(self)])))
@@ -182,13 +185,15 @@ def _prepare(config: ScriptedConfig, assets: Path) -> None:
     file, tokenizer = _make_file(config, assets), _tokenizer_for(config)
     theirs = _given_file(config)  # so that messages name the user's own file
     model = ModelFile(theirs or file, pick_device(config.device))
-    found = inspect_model(model, config.max_seq_len, len(tokenizer))
+    found = inspect_model(model, config.max_seq_len, _rows_needed(tokenizer))
     if config.progress:
         say(f"{model.path.name}, with a tokenizer of {len(tokenizer):,} tokens:\n{found}")
     for doubt in found.doubts:
         notice(doubt)
     facts = {"file": file.name, "max_seq_len": found.length, "takes_shorter": found.takes_shorter}
-    write_json(assets / "model.json", facts | {"vocab_size": found.vocab_size})
+    write_json(
+        assets / "model.json", facts | {"vocab_size": found.vocab_size, "given": bool(theirs)}
+    )
     tokenizer.save_pretrained(assets)
 
 # %% ../../nbs/04_scripted_gpt.ipynb #e720f6e6
@@ -286,6 +291,13 @@ class ScriptedRecipe(_ScriptedTask):
 
     def initialize(self) -> None:
         """Nothing is left to load: the file brings its weights."""
+
+    def _in_effect(self) -> dict[str, Any]:
+        config, base = self.config, _base(self.config)
+        unused = ["base_model"] if not base else [*_SIZES]
+        unused += ["file_format", "dropout"] * self.facts.get("given", False)
+        unused += ["dropout"] * (config.file_format != "scripted")
+        return super()._in_effect() | dict.fromkeys(unused)
 
     def data(self) -> tuple[Examples, Examples]:
         config = self.config

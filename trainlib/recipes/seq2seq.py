@@ -4,7 +4,6 @@
 __all__ = ['Seq2SeqConfig', 'Seq2SeqRecipe']
 
 # %% ../../nbs/05_seq2seq.ipynb #013c07da
-import shutil
 from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
@@ -15,21 +14,24 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from ..core.config import Share, option
 from ..core.errors import UserError, notice
-from ..core.files import read_json, write_json
+from ..core.files import _expanded, read_json, write_json
 from ..core.hardware import pick_device
 from ..core.losses import Loss
 from ..core.presets import RecipeConfig
 from ..core.pretrained import pretrained, quietly
 from ..core.recipe import Recipe
+from ..core.runs import _copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
 from ..core.weights import load_weights
+from ..data._split import Split
 from ..data.pairs import PairFormat, Pairs, TextPairs, read_pairs
 from ..data.reading import report_skipped, sample_path
 from ..data.tokenizers import load_tokenizer
 from ..data.vocabulary import extend_tokenizer, round_trip, squeeze, train_unigram
 from ..models.embeddings import grow_embeddings, head_is_tied
 from trainlib.models.encoder_decoder import (
+    _rates,
     architecture,
     build_model,
     fit_to_tokenizer,
@@ -86,6 +88,7 @@ class Seq2SeqConfig(RecipeConfig):
     extend_vocabulary: bool = option(True, "add tokens for characters that the tokenizer lacks")
     new_tokens: PositiveInt = option(6000, "most word pieces to learn for a new alphabet")
     dropout: Share | None = option(None, "share of activations dropped; by default the model's own")
+    layerdrop: Share | None = option(None, "share of layers skipped; by default the model's own")
 
     @classmethod
     def preset_values(cls, preset: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -101,14 +104,14 @@ class Seq2SeqConfig(RecipeConfig):
 
     def read_texts(self, path: str | Path) -> TextPairs:
         columns = self.text_column, self.target_column
-        return read_pairs(Path(path).expanduser(), self.cache, columns)
+        return read_pairs(_expanded(path), self.cache, columns)
 
     def split_texts(self) -> tuple[TextPairs, TextPairs]:
         """The training and the held-out pairs."""
         texts = self.read_texts(self.data_path or sample_path("translation/en_ru.jsonl"))
         if self.val_path:
             return texts, self.read_texts(self.val_path)
-        return texts.split(self.val_share, self.split_seed)
+        return texts._split(Split.of(self))
 
 # %% ../../nbs/05_seq2seq.ipynb #f1792833
 def _base_name(config: Seq2SeqConfig) -> str:
@@ -193,6 +196,8 @@ def _prepare(config: Seq2SeqConfig, assets: Path) -> None:
     tied = says_tied(shape) if base is None else head_is_tied(base)
     if config.dropout is not None:
         set_dropout(shape, config.dropout)
+    for owner, name in _rates(shape, "layerdrop") if config.layerdrop is not None else ():
+        setattr(owner, name, config.layerdrop)
     shape.save_pretrained(assets)
     _generation_for(shape, base, train).save_pretrained(assets)
     write_json(assets / "seq2seq.json", {"format": asdict(form), "tied_head": tied})
@@ -211,6 +216,7 @@ class _Seq2SeqTask(Recipe[Seq2SeqConfig]):
         self.form, self.tokenizer = PairFormat(**settings["format"]), load_tokenizer(assets)
         self.model = build_model(architecture(str(assets)), settings["tied_head"])
         self.model.generation_config = pretrained(GenerationConfig, assets)
+        self._skips_layers = any(getattr(*rate) for rate in _rates(self.model.config, "layerdrop"))
         if "t5" in self.model.config.model_type:
             self.fp16_problem = "T5's activations overflow fp16"
 
@@ -246,6 +252,12 @@ class _Seq2SeqData(_Seq2SeqTask):
             _grow(base, self.config, self.tokenizer, self.data()[0])
             weights = {name: weight for name, weight in base.state_dict().items() if name in mine}
             load_weights(mine, weights, self.config.base_model)
+
+    def _in_effect(self) -> dict[str, Any]:
+        config = self.config
+        unused = ["new_tokens"] * (not config.extend_vocabulary and not config.from_config)
+        unused += ["layerdrop"] * (not any(_rates(self.model.config, "layerdrop")))
+        return super()._in_effect() | asdict(self.form) | dict.fromkeys(unused)
 
     def data(self) -> tuple[Pairs, Pairs]:
         train, val = self.config.split_texts()
@@ -286,8 +298,8 @@ class Seq2SeqRecipe(_Seq2SeqData):
         self.loading_code = _LOADING_CODE.format(text=f"{config.prefix}Delete row")
 
     def write_export(self, folder: Path) -> None:
-        private = shutil.ignore_patterns("previews.json")  # rows of the user's data
-        shutil.copytree(self.assets, folder, ignore=private, dirs_exist_ok=True)
+        _copy_into(self.assets, folder)
+        (folder / "previews.json").unlink()  # rows of the user's data
         with quietly():
             self.model.save_pretrained(folder)
 

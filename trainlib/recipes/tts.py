@@ -4,22 +4,22 @@
 __all__ = ['TTSConfig', 'TTSRecipe']
 
 # %% ../../nbs/06_text_to_speech.ipynb #f4be9e8c
-import shutil
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveInt
 
 from ..core.config import Share, option
 from ..core.errors import UserError
-from ..core.files import read_json
+from ..core.files import _expanded, read_json
 from ..core.losses import Loss, token_loss
 from ..core.recipe import Recipe
 from ..core.reporting import Reporter
+from ..core.runs import _copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
 from ..core.weights import save_weights, weights_of
@@ -151,6 +151,16 @@ class _TTSFiles(_TTSTask):
     def initialize(self) -> None:
         load_base(self.model, self.config)
 
+    def _in_effect(self) -> dict[str, Any]:
+        config, sizes = self.config, asdict(self.model.shape)
+        del sizes["max_frames"]  # the setting of that name is for reading shards
+        inherits = config.base_model and not config.from_config
+        unused = ["max_seconds"] if config.has_shards else ["max_frames"]
+        unused += ["val_share"] * bool(config.val_path) + ["sample_clips"] * bool(config.data_path)
+        unused += ["max_joined_words"] * (not config.joined_examples)
+        unused += ["codec"] * bool(inherits and not config.has_shards)
+        return sizes | dict.fromkeys(unused)
+
     def data(self) -> tuple[Utterances, Utterances]:
         train, self._held_out = (
             part.utterances(self.model.shape) for part in select_split(self.config, self.assets)
@@ -178,7 +188,7 @@ class _TTSFiles(_TTSTask):
         return files
 
     def write_export(self, folder: Path) -> None:
-        shutil.copytree(self.assets, folder, dirs_exist_ok=True)
+        _copy_into(self.assets, folder)
         save_weights(weights_of(self.model), folder / "model.safetensors")
 
 # %% ../../nbs/06_text_to_speech.ipynb #d26b3f9c
@@ -186,6 +196,7 @@ class TTSRecipe(_TTSFiles):
     """Train a text-to-speech model on a folder of recordings, or of prepared .pt shards."""
 
     config_class = TTSConfig
+    _default_out: ClassVar[str] = "speech.wav"
     description = (
         "A text-to-speech model: an encoder-decoder that writes a codec's codes. It is in "
         "`model.safetensors` and `shape.json`, with its characters and voices in `front_end.json`, "
@@ -233,4 +244,4 @@ class TTSRecipe(_TTSFiles):
             else front_end.voice(speaker)
         )
         [spoken] = generate_codes(model, [ids], voice[None], how, max_frames, seeded(seed))
-        return synthesizer.write(spoken, Path(out or "speech.wav").expanduser())
+        return synthesizer.write(spoken, _expanded(out or cls._default_out))
