@@ -11,8 +11,8 @@ from benchmarks import arithmetic
 from benchmarks.harness import Case, Job, mean_loss, ours, stock_loop, stock_trainer
 from trainlib.core.losses import IGNORE
 from trainlib.core.task import Batch
-from trainlib.models.causal import load_causal
-from trainlib.models.qwen import to_transformers
+from trainlib.families.chat.causal import load_causal
+from trainlib.families.gpt.qwen import to_transformers
 
 
 def _padded(tensor: Tensor, length: int, value: int) -> Tensor:

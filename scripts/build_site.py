@@ -1,5 +1,6 @@
 """Build the site in _docs from the notebooks' stored outputs. No cell is run."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -47,6 +48,12 @@ def stage(project: Path) -> None:
     names = sorted(path.name for path in pages.glob("nbs/*.ipynb") if path.stem != "index")
     settings = Template((ROOT / "scripts" / "site.yml").read_text(encoding="utf-8")).substitute(
         lessons=[f"nbs/{name}" for name in names if name[0].isdigit()],
+        families=json.dumps(
+            [
+                {"section": path.name, "contents": f"nbs/families/{path.name}/*.ipynb"}
+                for path in sorted(pages.glob("nbs/families/*"))
+            ]
+        ),
         commands=[f"nbs/{name}" for name in names if not name[0].isdigit()],
     )
     (pages / "_quarto.yml").write_text(settings, encoding="utf-8")

@@ -26,7 +26,13 @@ def passes(path: Path, shell: InteractiveShell) -> bool:
 
 if __name__ == "__main__":
     matplotlib.use("Agg")
-    chapters = sorted([*NOTEBOOKS.glob("[!0-9]*.ipynb"), *NOTEBOOKS.glob("[a-z]*/*.ipynb")])
+    chapters = sorted(
+        [
+            *NOTEBOOKS.glob("[!0-9]*.ipynb"),
+            *NOTEBOOKS.glob("[a-z]*/*.ipynb"),
+            *NOTEBOOKS.glob("families/*/*.ipynb"),
+        ]
+    )
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         os.environ |= {"TRAINLIB_CACHE": scratch, "HF_HUB_OFFLINE": "1"}
         shell = InteractiveShell.instance(

@@ -50,7 +50,13 @@ def refresh(path: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    everything = sorted([*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("[a-z]*/*.ipynb")])
+    everything = sorted(
+        [
+            *NOTEBOOKS.glob("*.ipynb"),
+            *NOTEBOOKS.glob("[a-z]*/*.ipynb"),
+            *NOTEBOOKS.glob("families/*/*.ipynb"),
+        ]
+    )
     parser = argparse.ArgumentParser("python course.py refresh", description=__doc__)
     parser.add_argument("notebooks", nargs="*", type=Path, default=everything)
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the runs")

@@ -1,5 +1,5 @@
 # Quarto's settings for the site. Paths are those of the repository, with README.md as index.md.
-# build_site.py fills in the two lists that start with a dollar sign.
+# build_site.py fills in the lists that start with a dollar sign.
 project:
   type: website
   render: ["**/*.ipynb", "**/*.md", data_samples/README.md]
@@ -35,6 +35,10 @@ website:
         contents:
           - section: core
             contents: nbs/core/*.ipynb
+          - section: recipes
+            contents: nbs/recipes/*.ipynb
+          - section: families
+            contents: $families
           - section: models
             contents: nbs/models/*.ipynb
           - section: data

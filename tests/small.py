@@ -9,7 +9,7 @@ from PIL import Image
 from trainlib import api
 from trainlib.cli import main
 from trainlib.data.reading import sample_path
-from trainlib.data.shards import write_shards
+from trainlib.families.speech.shards import write_shards
 
 RECIPES = ["gpt", "chat", "scripted", "seq2seq", "tts", "flow"]
 COLOURS = ["red", "green", "blue", "yellow", "black", "orange"]

@@ -15,10 +15,10 @@ from trainlib.core.passes import load_batch
 from trainlib.core.samplers import Rows
 from trainlib.core.weights import load_weights
 from trainlib.data.tokenizers import train_tokenizer
-from trainlib.models.causal import continue_prompts, last_logits, load_causal
-from trainlib.models.dora import AdaptedLinear
-from trainlib.models.gpt import GPT, GPTShape
-from trainlib.models.qwen import save_gpt
+from trainlib.families.chat.causal import continue_prompts, last_logits, load_causal
+from trainlib.families.chat.dora import AdaptedLinear
+from trainlib.families.gpt.model import GPT, GPTShape
+from trainlib.families.gpt.qwen import save_gpt
 from trainlib.models.sampling import Sampling
 from trainlib.recipes.chat import ChatConfig, ChatRecipe
 from trainlib.recipes.gpt import GPTConfig

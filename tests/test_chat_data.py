@@ -7,11 +7,11 @@ import pytest
 from trainlib.core.errors import UserError
 from trainlib.core.losses import IGNORE
 from trainlib.core.samplers import Rows
-from trainlib.data.chat_format import ChatFormat
-from trainlib.data.conversations import read_conversations
-from trainlib.data.dialogue import read_dialogue
 from trainlib.data.reading import MAX_LINE
 from trainlib.data.tokenizers import train_tokenizer
+from trainlib.families.chat.chat_format import ChatFormat
+from trainlib.families.chat.conversations import read_conversations
+from trainlib.families.chat.dialogue import read_dialogue
 
 
 def talk(*texts):

@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trainlib.core.errors import UserError
-from trainlib.models.dora import (
+from trainlib.families.chat.dora import (
     AdaptedLinear,
     Adapter,
     AdapterSettings,
@@ -16,8 +16,8 @@ from trainlib.models.dora import (
     merged_weights,
     standing_still,
 )
-from trainlib.models.gpt import GPT, GPTShape
-from trainlib.models.qwen import to_transformers
+from trainlib.families.gpt.model import GPT, GPTShape
+from trainlib.families.gpt.qwen import to_transformers
 
 
 @pytest.fixture(autouse=True)

@@ -18,16 +18,16 @@ from trainlib.core.fused import check_fusable
 from trainlib.core.losses import MedianBalancer
 from trainlib.core.reporting import read_log
 from trainlib.data.tokenizers import ASSISTANT, END
-from trainlib.models.flow import euler_path, guided, timestep
-from trainlib.models.flow_parts import _DEFAULT_TEXT_ENCODER
-from trainlib.models.text_encoder import (
+from trainlib.families.flow.matching import euler_path, guided, timestep
+from trainlib.families.flow.prepare import _DEFAULT_TEXT_ENCODER
+from trainlib.families.flow.text_encoder import (
     caption_tokens,
     load_text_encoder,
     new_text_encoder,
     save_text_encoder,
 )
-from trainlib.models.unet import new_unet
-from trainlib.models.vae import new_vae
+from trainlib.families.flow.unet import new_unet
+from trainlib.families.flow.vae import new_vae
 from trainlib.recipes.flow import FlowConfig, FlowRecipe
 
 CPU = torch.device("cpu")

@@ -6,11 +6,11 @@ from trainlib.core.config import TrainConfig
 from trainlib.core.errors import UserError
 from trainlib.core.optimizers import Updater
 from trainlib.data.tokenizers import train_tokenizer
+from trainlib.families.gpt.balance import balance, revive
+from trainlib.families.gpt.model import GPT, GPTShape, continue_ids
+from trainlib.families.gpt.qwen import load_into, save_gpt, shape_of
 from trainlib.models.attention import KVCache
-from trainlib.models.balance import balance, revive
 from trainlib.models.experts import MixtureOfExperts, Routing, _all_then_pick, _grouped
-from trainlib.models.gpt import GPT, GPTShape, continue_ids
-from trainlib.models.qwen import load_into, save_gpt, shape_of
 from trainlib.models.sampling import Sampling, seeded
 
 

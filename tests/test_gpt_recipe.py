@@ -27,10 +27,22 @@ def command(run, *flags):
 
 def test_full_has_the_reference_settings():
     expected = {
-        **{"vocab_size": 32000, "embed_dim": 256, "n_layers": 6, "n_heads": 8, "max_seq_len": 256},
-        **{"dropout": 0, "batch_size": 8, "accumulate_steps": 8, "weight_decay": 0.1},
-        **{"grad_clip": 1, "save_every": 5000, "optimizer": "auto"},
-        **{"beta1": 0.9, "beta2": 0.95, "n_experts": 8, "experts_per_token": 2},
+        "vocab_size": 32000,
+        "embed_dim": 256,
+        "n_layers": 6,
+        "n_heads": 8,
+        "max_seq_len": 256,
+        "dropout": 0,
+        "batch_size": 8,
+        "accumulate_steps": 8,
+        "weight_decay": 0.1,
+        "grad_clip": 1,
+        "save_every": 5000,
+        "optimizer": "auto",
+        "beta1": 0.9,
+        "beta2": 0.95,
+        "n_experts": 8,
+        "experts_per_token": 2,
     }
     config = GPTConfig.from_preset("full")
     assert expected.items() <= config.to_dict().items()

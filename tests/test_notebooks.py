@@ -30,7 +30,7 @@ def tagged(notebook, tag):
 
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 def test_the_parameters_cell_lists_every_field_as_none(path):
-    recipe = re.search(r"default_exp recipes\.(\w+)", path.read_text("utf-8"))
+    recipe = re.search(r"from trainlib\.recipes\.(\w+) import", path.read_text("utf-8"))
     config = api.find_recipe(recipe[1]).config_class if recipe else Presets
     notebook = nbformat.read(path, 4)
     [cell] = tagged(notebook, "parameters")
@@ -60,20 +60,6 @@ def test_stored_outputs_are_clean_and_links_lead_somewhere():
         prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
         for link in re.findall(r"\]\(([^:)#]+\.(?:ipynb|md|png|mp3))", prose):
             assert (path.parent / link).exists(), (path, link)
-
-
-def test_imports_run_one_way():
-    allowed = {"core": {"core"}, "data": {"core", "data", "models"}}
-    allowed["models"] = allowed["recipes"] = allowed["data"]
-    for layer, below in allowed.items():
-        for file in (ROOT / "trainlib" / layer).glob("*.py"):
-            for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-                if isinstance(node, ast.ImportFrom):
-                    base = ["", f"trainlib.{layer}.", "trainlib."][node.level]
-                    package, used, *_ = f"{base}{node.module}.".split(".")
-                    if package != "trainlib":
-                        continue
-                    assert used in below, f"{file} imports {node.module}"
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from trainlib.core.errors import UserError
 from trainlib.core.losses import IGNORE
 from trainlib.core.samplers import BucketSampler
-from trainlib.data.pairs import PairFormat, Pairs, read_pairs
 from trainlib.data.reading import sample_path
 from trainlib.data.tokenizers import train_tokenizer
-from trainlib.data.vocabulary import extend_tokenizer, round_trip, train_unigram
+from trainlib.families.seq2seq.pairs import PairFormat, Pairs, read_pairs
+from trainlib.families.seq2seq.vocabulary import extend_tokenizer, round_trip, train_unigram
 
 ENGLISH = ["delete the row", "insert a new table", "select the sheet"] * 2
 FILES = {

@@ -11,14 +11,13 @@ from PIL import Image
 
 from trainlib.core.errors import UserError
 from trainlib.core.samplers import Rows
-from trainlib.data import latents as latents_module
-from trainlib.data import pictures as pictures_module
-from trainlib.data.captions import clean_caption
-from trainlib.data.emoji import COLOURED_SHAPES, UNSEEN
-from trainlib.data.latents import Latents, NoisyLatents, read_latents
-from trainlib.data.picture_sets import PictureFields, read_set, split_set
-from trainlib.data.resolutions import ResolutionSampler, bucket_sizes
-from trainlib.models.vae import decode_latents, encode_pixels, new_vae
+from trainlib.families.flow import latents as latents_module, pictures as pictures_module
+from trainlib.families.flow.captions import clean_caption
+from trainlib.families.flow.emoji import COLOURED_SHAPES, UNSEEN
+from trainlib.families.flow.latents import Latents, NoisyLatents, read_latents
+from trainlib.families.flow.picture_sets import PictureFields, read_set, split_set
+from trainlib.families.flow.resolutions import ResolutionSampler, bucket_sizes
+from trainlib.families.flow.vae import decode_latents, encode_pixels, new_vae
 
 
 def read(folder, **fields):

@@ -13,9 +13,14 @@ from trainlib.core.reporting import read_log
 from trainlib.data.corpus import read_corpus
 from trainlib.data.reading import sample_path
 from trainlib.data.tokenizers import train_tokenizer
-from trainlib.models.inspection import inspect_model
-from trainlib.models.model_files import ModelFile, suffix_for
-from trainlib.models.portable import PortableGPT, PortableShape, from_gpt2, save_with_code
+from trainlib.families.scripted.inspection import inspect_model
+from trainlib.families.scripted.model_files import ModelFile, suffix_for
+from trainlib.families.scripted.portable import (
+    PortableGPT,
+    PortableShape,
+    from_gpt2,
+    save_with_code,
+)
 from trainlib.recipes.scripted import ScriptedConfig, ScriptedRecipe
 
 pytestmark = [

@@ -16,9 +16,9 @@ from trainlib.core.reporting import read_log
 from trainlib.core.samplers import Rows
 from trainlib.data.reading import sample_path
 from trainlib.data.tokenizers import load_tokenizer, train_tokenizer
-from trainlib.data.vocabulary import round_trip, train_unigram
-from trainlib.models.embeddings import head_is_tied
-from trainlib.models.encoder_decoder import architecture, build_model, load_model, write_answers
+from trainlib.families.seq2seq.embeddings import head_is_tied
+from trainlib.families.seq2seq.model import architecture, build_model, load_model, write_answers
+from trainlib.families.seq2seq.vocabulary import round_trip, train_unigram
 from trainlib.recipes.seq2seq import Seq2SeqConfig, Seq2SeqRecipe
 
 PAIRS = [
@@ -324,7 +324,7 @@ def test_unusable_models_and_prefixes_are_refused(tmp_path, data, english_t5):
 
 @pytest.mark.parametrize("size, count", [("small", 76_961_152), ("large", 783_150_080)])
 def test_flan_shapes_are_known_without_a_download(size, count, monkeypatch):
-    monkeypatch.delattr("trainlib.models.encoder_decoder.pretrained")
+    monkeypatch.delattr("trainlib.families.seq2seq.model.pretrained")
     with torch.device("meta"):
         model = build_model(architecture(f"google/flan-t5-{size}"), tied=False)
     assert model.num_parameters() == count

@@ -12,8 +12,8 @@ from small import generate, train
 from trainlib import api
 from trainlib.core.errors import UserError
 from trainlib.core.files import read_json
-from trainlib.data.pairs import PairFormat, Pairs, read_pairs
 from trainlib.data.tokenizers import load_tokenizer
+from trainlib.families.seq2seq.pairs import PairFormat, Pairs, read_pairs
 
 
 @pytest.fixture

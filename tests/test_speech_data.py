@@ -12,16 +12,16 @@ import torch
 from trainlib.core.errors import UserError
 from trainlib.core.losses import IGNORE
 from trainlib.core.samplers import BucketSampler
-from trainlib.data.audio import _read_audio
-from trainlib.data.recordings import (
+from trainlib.families.speech.audio import _read_audio
+from trainlib.families.speech.model import SpeechShape
+from trainlib.families.speech.recordings import (
     Alphabet,
     read_recordings,
     sample_recordings,
     usable_recordings,
 )
-from trainlib.data.shards import Shards, write_shards
-from trainlib.data.utterances import Utterances, join_words
-from trainlib.models.speech import SpeechShape
+from trainlib.families.speech.shards import Shards, write_shards
+from trainlib.families.speech.utterances import Utterances, join_words
 
 
 def tone(hertz, rate, seconds=1.0):

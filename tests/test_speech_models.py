@@ -5,18 +5,18 @@ import torch
 import torch.nn.functional as F
 
 from trainlib.core.errors import UserError
-from trainlib.data.audio import read_speech
 from trainlib.data.reading import sample_path
-from trainlib.data.recordings import read_recordings
+from trainlib.families.speech.audio import read_speech
+from trainlib.families.speech.codec import MelCodec
+from trainlib.families.speech.mel import log_mel
+from trainlib.families.speech.model import SpeechModel, SpeechShape, teacher_forcing
+from trainlib.families.speech.other_codecs import load_codec
+from trainlib.families.speech.recordings import read_recordings
+from trainlib.families.speech.speaker import SpeakerEncoder, voice_features
+from trainlib.families.speech.speaking import generate_codes
+from trainlib.families.speech.transcription import word_error_rate
 from trainlib.models.attention import KVCache
-from trainlib.models.codec import MelCodec
-from trainlib.models.mel import log_mel
-from trainlib.models.other_codecs import load_codec
 from trainlib.models.sampling import Sampling, seeded
-from trainlib.models.speaker import SpeakerEncoder, voice_features
-from trainlib.models.speaking import generate_codes
-from trainlib.models.speech import SpeechModel, SpeechShape, teacher_forcing
-from trainlib.models.transcription import word_error_rate
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +64,14 @@ def small_codec(kind, **changes):
         "Encodec": {**shared, "num_lstm_layers": 1, "target_bandwidths": [0.75, 1.5]},
         "Mimi": {
             **shared,
-            **{"codebook_dim": 8, "vector_quantization_hidden_dimension": 8, "num_quantizers": 4},
-            **{"upsample_groups": 16, "num_hidden_layers": 1, "intermediate_size": 16},
-            **{"num_attention_heads": 2, "num_key_value_heads": 2},
+            "codebook_dim": 8,
+            "vector_quantization_hidden_dimension": 8,
+            "num_quantizers": 4,
+            "upsample_groups": 16,
+            "num_hidden_layers": 1,
+            "intermediate_size": 16,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
         },
         "Dac": {
             "encoder_hidden_size": 4,

@@ -18,10 +18,10 @@ from trainlib.core.errors import UserError
 from trainlib.core.passes import load_batch
 from trainlib.core.samplers import Rows
 from trainlib.data.reading import sample_path
-from trainlib.data.shards import write_shards
-from trainlib.models.codec import MelCodec
-from trainlib.models.speech import SpeechModel, SpeechShape
-from trainlib.models.transcription import DEFAULT_LISTENER
+from trainlib.families.speech.codec import MelCodec
+from trainlib.families.speech.model import SpeechModel, SpeechShape
+from trainlib.families.speech.shards import write_shards
+from trainlib.families.speech.transcription import DEFAULT_LISTENER
 from trainlib.recipes.tts import TTSConfig, TTSRecipe
 
 
@@ -291,8 +291,8 @@ def test_full_is_the_reference_size():
 
 @pytest.mark.slow
 def test_whisper_understands_digits_through_the_codec():
-    from trainlib.data.audio import read_speech
-    from trainlib.models.transcription import Listener, word_error_rate
+    from trainlib.families.speech.audio import read_speech
+    from trainlib.families.speech.transcription import Listener, word_error_rate
 
     waves = [read_speech(sample_path(f"speech/en/digits_{n}.ogg"), 16_000) for n in range(10)]
     codec, texts = MelCodec.fit(waves, 4, 64), ["3 1 4 1 5", "9 2 6 0 8 7"]

@@ -5,10 +5,8 @@ __all__ = ['recipe_names', 'find_recipe', 'train', 'generation_options', 'genera
 
 # %% ../nbs/api.ipynb #dc4a96a4
 import inspect
-import os
 import pkgutil
 from importlib import import_module
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,8 @@ from .core.errors import UserError, unknown
 
 # %% ../nbs/api.ipynb #001a94d6
 def recipe_names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(trainlib.recipes.__path__)]
+    modules = pkgutil.iter_modules(trainlib.recipes.__path__)
+    return [module.name for module in modules if not module.name.startswith("_")]
 
 
 def find_recipe(name: str) -> Any:
@@ -60,11 +59,11 @@ def generation_options(run: str | Path) -> dict[str, inspect.Parameter]:
 
 def generate(run: str | Path, prompt: str = "", **options: Any) -> str:
     """Generate from a run or an export. Recipes that make a file say where they put it."""
+    from trainlib._outputs import check_out
     from trainlib.core._manifest import explaining_damage
     from trainlib.core.config import coerce
     from trainlib.core.files import _expanded
-    from trainlib.core.recipe import _check_out, _needed_files, exported
-    from trainlib.data.reading import sample_path
+    from trainlib.core.recipe import exported
 
     (kind, run), known = _recipe_of(run), generation_options(run)
     out = options.pop("out", None) or kind._default_out
@@ -73,9 +72,7 @@ def generate(run: str | Path, prompt: str = "", **options: Any) -> str:
     options = {name: coerce(name, value, known[name].annotation) for name, value in options.items()}
     if out:
         out = _expanded(out)
-        inputs = [_expanded(value) for value in options.values() if isinstance(value, str)]
-        needed = [sample_path(""), *filter(os.path.isfile, inputs)]
-        _check_out(out, chain(needed, _needed_files(kind, run)))
+        check_out(out, kind, run, options.values())
         if "out" in known:
             options["out"], out = coerce("out", out, known["out"].annotation), None
         elif not out.parent.is_dir():

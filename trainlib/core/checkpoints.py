@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ._manifest import Manifest
+from ._ownership import CHECKPOINT_MANIFEST, SCORE, added_to_checkpoint
 from .errors import UserError, notice
 from trainlib.core.files import (
     _expanded,
@@ -31,18 +32,11 @@ from .shard_files import read_shards
 from .weights import save_weights
 
 # %% ../../nbs/core/checkpoints.ipynb #2eb70d8e
-_MANIFEST, _SCORE = "manifest.json", "score.json"
-
-
-def _added_files(checkpoint: Path) -> list[str]:
-    return [name for name in Manifest(checkpoint, _MANIFEST).foreign() if name != _SCORE]
-
-
 def _remove(checkpoint: Path) -> None:
-    if not (checkpoint.is_symlink() or _added_files(checkpoint)):
+    if not (checkpoint.is_symlink() or added_to_checkpoint(checkpoint)):
         return remove_folder(checkpoint)
-    Manifest(checkpoint, _MANIFEST).remove()
-    for name in (_SCORE, _MANIFEST):
+    Manifest(checkpoint, CHECKPOINT_MANIFEST).remove()
+    for name in (SCORE, CHECKPOINT_MANIFEST):
         (checkpoint / name).unlink(missing_ok=True)
 
 
@@ -72,7 +66,7 @@ class Checkpoints:
         return sorted(int(name[1]) for name in names if name)
 
     def _is_whole(self, step: int) -> bool:
-        manifest = Manifest(self.path(step), _MANIFEST)
+        manifest = Manifest(self.path(step), CHECKPOINT_MANIFEST)
         check_format(manifest.record.get("format_version", 1), self.path(step))
         return manifest.is_whole()
 
@@ -100,13 +94,13 @@ class Checkpoints:
 
     def score(self, step: int) -> float:
         try:
-            return read_json(self.path(step) / _SCORE)["val_loss"]
+            return read_json(self.path(step) / SCORE)["val_loss"]
         except (FileNotFoundError, UserError):
             return math.inf
 
     def set_score(self, step: int, val_loss: float) -> None:
         if self.path(step).exists() and math.isfinite(val_loss):
-            write_json(self.path(step) / _SCORE, {"val_loss": val_loss})
+            write_json(self.path(step) / SCORE, {"val_loss": val_loss})
 
     def best(self) -> int:
         """The step with the lowest held-out loss; the newest if none was evaluated."""
@@ -135,8 +129,8 @@ class Checkpoints:
         shards: Path | None = None,
     ) -> None:
         """Write a checkpoint. The folder `shards`, from `write_shards`, is moved into it."""
-        (self.path(step) / _SCORE).unlink(missing_ok=True)  # of a damaged one in its place
-        with _own_folder(self.path(step), _MANIFEST) as draft:
+        (self.path(step) / SCORE).unlink(missing_ok=True)  # of a damaged one in its place
+        with _own_folder(self.path(step), CHECKPOINT_MANIFEST) as draft:
             for part, weights in {"model": model, "average": average}.items():
                 if weights:
                     whole = {name: w for name, w in weights.items() if isinstance(w, Tensor)}

@@ -73,49 +73,15 @@ def _checked(item: Any, value: Any) -> Any:
         raise UserError(f"{item.name} is empty. Give a path, or leave it out.")
     return str(_expanded(value)) if value.startswith("~") else value
 
-
+# %% ../../nbs/core/config.ipynb #f43340ce
 @dataclass(frozen=True, kw_only=True)
-class _Settings:
+class TrainConfig:
+    """Everything that the training loop needs to know."""
+
     # The names that the user set, as opposed to a preset. None means all of them.
     given: frozenset[str] | None = field(default=None, repr=False, compare=False)
     # The format version that the run began under, whose way of splitting data it keeps.
     _began: int = field(default=FORMAT_VERSION, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        for item in fields(self):
-            if item.metadata:
-                object.__setattr__(self, item.name, _checked(item, getattr(self, item.name)))
-        for group in (LENGTH, WARMUP, FLOOR):
-            chosen = [name for name in group if getattr(self, name) is not None]
-            if len(chosen) > 1:
-                raise UserError(f"{' and '.join(chosen)} say the same thing. Give only one.")
-
-    @classmethod
-    def options(cls) -> dict[str, Any]:
-        """The `dataclasses.Field` of each setting, by name."""
-        return {item.name: item for item in fields(cls) if item.metadata}
-
-    def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.options()}
-
-    def _local_paths(self) -> dict[str, Path]:
-        """The whole paths of the settings that name a file or folder, and not a Hub model."""
-        named = (name for name, item in self.options().items() if item.metadata["path"])
-        paths = {name: Path(value) for name in named if (value := getattr(self, name))}
-        return {name: p.resolve() for name, p in paths.items() if p.is_absolute() or p.exists()}
-
-    def was_given(self, name: str) -> bool:
-        """Whether the user chose this value, rather than a preset."""
-        return self.given is None or name in self.given
-
-    def replace(self, **changes: Any) -> Self:
-        given = None if self.given is None else self.given | set(changes)
-        return replace(self, given=given, **changes)
-
-# %% ../../nbs/core/config.ipynb #f43340ce
-@dataclass(frozen=True, kw_only=True)
-class TrainConfig(_Settings):
-    """Everything that the training loop needs to know."""
 
     save_dir: str = option("runs/default", "the run folder", free=True)
     resume: str | None = option(
@@ -184,6 +150,37 @@ class TrainConfig(_Settings):
         (), "any of tensorboard, wandb and comet", free=True
     )
     run_name: str | None = option(None, "the run's name in trackers", free=True)
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            if item.metadata:
+                object.__setattr__(self, item.name, _checked(item, getattr(self, item.name)))
+        for group in (LENGTH, WARMUP, FLOOR):
+            chosen = [name for name in group if getattr(self, name) is not None]
+            if len(chosen) > 1:
+                raise UserError(f"{' and '.join(chosen)} say the same thing. Give only one.")
+
+    @classmethod
+    def options(cls) -> dict[str, Any]:
+        """The `dataclasses.Field` of each setting, by name."""
+        return {item.name: item for item in fields(cls) if item.metadata}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.options()}
+
+    def _local_paths(self) -> dict[str, Path]:
+        """The whole paths of the settings that name a file or folder, and not a Hub model."""
+        named = (name for name, item in self.options().items() if item.metadata["path"])
+        paths = {name: Path(value) for name in named if (value := getattr(self, name))}
+        return {name: p.resolve() for name, p in paths.items() if p.is_absolute() or p.exists()}
+
+    def was_given(self, name: str) -> bool:
+        """Whether the user chose this value, rather than a preset."""
+        return self.given is None or name in self.given
+
+    def replace(self, **changes: Any) -> Self:
+        given = None if self.given is None else self.given | set(changes)
+        return replace(self, given=given, **changes)
 
     @property
     def examples_per_update(self) -> int:

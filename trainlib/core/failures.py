@@ -11,27 +11,41 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from .errors import UserError
-from .hardware import Hardware
+
+if TYPE_CHECKING:
+    from trainlib.core.hardware import Hardware
 
 # %% ../../nbs/core/failures.ipynb #a6fc81c7
 _GRACE = 20  # seconds for a rank to stop by itself; torchrun kills it after 30
-_WATCHER = "trainlib-failures"
+_open: list["_Board"] = []  # that of the outermost block, which inner ones share
 _blocks = itertools.count()  # all ranks enter the same blocks in the same order
 
 
 class _Board:
     """The first failure of one block, and which ranks have heard of it."""
 
-    def __init__(self, hardware: Hardware) -> None:
+    def __init__(self, hardware: "Hardware") -> None:
         shared = dist.distributed_c10d._get_default_store()
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self.store: Any = dist.PrefixStore(f"trainlib/{restart}/{next(_blocks)}", shared)
         self.rank, self.ranks, self.message = hardware.rank, hardware.ranks, ""
+        self.meetings = itertools.count()
+
+    def meet(self) -> None:
+        """Wait for all ranks, or raise the message of one that will not come."""
+        name = f"meeting/{next(self.meetings)}"
+        with suppress(dist.DistError):  # the store has gone with its host, which was here first
+            self.store.add(name, 1)
+            while self.store.add(name, 0) < self.ranks:
+                if self.store.check(["message"]):
+                    self.hear()
+                    raise UserError(self.message)
+                time.sleep(0.01)
 
     def post(self, message: str) -> None:
         """Leave `message` unless one is there, and give the others a moment to read it."""
@@ -62,16 +76,20 @@ class _Board:
 
 # %% ../../nbs/core/failures.ipynb #4d26e7c9
 @contextmanager
-def failing_together(hardware: Hardware) -> Iterator[None]:
-    """A block that all ranks enter. If it fails on one, all stop with that one's message."""
-    if hardware.ranks == 1 or any(thread.name == _WATCHER for thread in threading.enumerate()):
-        yield  # there is nobody to tell, or an outer block will tell them
+def failing_together(hardware: "Hardware") -> Iterator[None]:
+    """A block that all ranks enter and leave. If it fails on one, all stop with its message."""
+    if hardware.ranks == 1 or _open:  # there is nobody to tell, or an outer block will tell them
+        yield
+        if hardware.ranks > 1:
+            _open[0].meet()
         return
     board, over = _Board(hardware), threading.Event()
-    watcher = threading.Thread(target=board.watch, args=[over], name=_WATCHER, daemon=True)
+    watcher = threading.Thread(target=board.watch, args=[over], daemon=True)
     watcher.start()
+    _open.append(board)
     try:
         yield
+        board.meet()
     except Exception as error:
         over.set()
         cause = str(error) if isinstance(error, UserError) else repr(error)
@@ -80,5 +98,6 @@ def failing_together(hardware: Hardware) -> Iterator[None]:
             raise
         raise UserError(board.message) from error
     finally:
+        _open.clear()
         over.set()
         watcher.join()

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from .config import TrainConfig
 from .errors import UserError, notice
+from .failures import failing_together
 
 # %% ../../nbs/core/hardware.ipynb #ccd34f47
 def pick_device(name: str = "auto") -> torch.device:
@@ -198,19 +199,9 @@ class Hardware:
         if self.ranks > 1:
             self.accelerator.wait_for_everyone()
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """A block that all ranks leave at once. A `UserError` on one is raised on all."""
-        from accelerate.utils import gather_object
-
-        try:
-            yield
-        except UserError as error:
-            if self.ranks > 1:
-                gather_object([str(error)])
-            raise
-        if self.ranks > 1 and (messages := gather_object([])):
-            raise UserError(messages[0])
+    def together(self) -> AbstractContextManager[None]:
+        """A block that all ranks leave at once. An error on one is raised on all."""
+        return failing_together(self)
 
     def share(self, module: nn.Module, has_unused: bool) -> nn.Module:
         """`module`, wrapped so that its gradients are averaged over the ranks."""

@@ -31,8 +31,6 @@ def _averaged(training: Training) -> Iterator[None]:
 
 def _is_due(training: Training, every: int | None) -> bool:
     if every is None:
-        every = training.config.eval_every
-    if every is None:
         every = math.ceil(training.schedule.total / 10)
     step = training.step
     return step == training.schedule.total or step % (every or len(training.sampler)) == 0
@@ -45,11 +43,11 @@ def _evaluate(training: Training, most: int | None) -> dict[str, float]:
     return evaluate(training.objective, training.val, training.hardware, size, most, whole)
 
 
-def _score(training: Training) -> None:
-    config, step, checkpoints = training.config, training.step, training.checkpoints
+def _score(training: Training, most: int, save_if_best: bool) -> None:
+    step, checkpoints = training.step, training.checkpoints
     with _averaged(training):
-        measures = _evaluate(training, config.eval_examples)
-    if measures and config.export_weights == "best":
+        measures = _evaluate(training, most)
+    if measures and save_if_best:
         is_main = training.hardware.is_main
         improved = not is_main or measures["val_loss"] < checkpoints.score(checkpoints.best())
         if training.hardware.smallest(int(improved)):
@@ -99,10 +97,10 @@ def milestone(training: Training) -> None:
         training.save()
     with training.saving_on_error():
         if _is_due(training, config.eval_every):
-            _score(training)
+            _score(training, config.eval_examples, config.export_weights == "best")
 
         per_epoch = training.task.previews_per_epoch
-        usual = math.ceil(len(training.sampler) / per_epoch) if per_epoch else None
+        usual = math.ceil(len(training.sampler) / per_epoch) if per_epoch else config.eval_every
         if config.preview_every != 0 and _is_due(training, config.preview_every or usual):
             _preview(training)
     if training.saved_step == training.step:

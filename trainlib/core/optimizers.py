@@ -35,27 +35,26 @@ def choose_optimizer(model: nn.Module, config: TrainConfig, hardware: Hardware) 
     return replace(config, optimizer="adamw" if roomy else "paged_adamw8bit")
 
 
-def _adamw(weights: list[Tensor], config: TrainConfig) -> Optimizer:
+def _adamw(weights: list[Tensor], kind: str, weight_decay: float, **shared: Any) -> Optimizer:
     groups = [
-        {"params": [w for w in weights if w.ndim >= 2], "weight_decay": config.weight_decay},
+        {"params": [w for w in weights if w.ndim >= 2], "weight_decay": weight_decay},
         {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
     ]
     groups = [group for group in groups if group["params"]]
-    shared: Any = {"lr": config.lr, "betas": (config.beta1, config.beta2), "eps": config.eps}
-    if not config.optimizer.endswith("8bit"):
+    if not kind.endswith("8bit"):
         return torch.optim.AdamW(groups, fused=True, **shared)
     _import_bitsandbytes()
     from bitsandbytes import optim
 
-    paged = config.optimizer.startswith("paged") and weights[0].is_cuda
+    paged = kind.startswith("paged") and weights[0].is_cuda
     return (optim.PagedAdamW8bit if paged else optim.AdamW8bit)(groups, **shared)
 
 
 def _optimizers(
-    weights: Mapping[str, Tensor], model: nn.Module, config: TrainConfig, spared: Sequence[str]
+    weights: Mapping[str, Tensor], model: nn.Module, kind: str, spared: Sequence[str], **rates: Any
 ) -> list[Optimizer]:
-    def owned_by(kind: Any) -> set[int]:
-        return {id(w) for m in model.modules() if isinstance(m, kind) for w in m.parameters(False)}
+    def owned_by(layer: Any) -> set[int]:
+        return {id(w) for m in model.modules() if isinstance(m, layer) for w in m.parameters(False)}
 
     stacks: list[Tensor] = []
     kernels: list[Tensor] = []
@@ -63,14 +62,14 @@ def _optimizers(
     tables, convolutions = owned_by(nn.Embedding), owned_by(nn.modules.conv._ConvNd)
     for name, weight in weights.items():
         hidden = id(weight) not in tables and not any(part in name for part in spared)
-        if config.optimizer == "muon" and hidden and sum(n > 1 for n in weight.shape) >= 2:
+        if kind == "muon" and hidden and sum(n > 1 for n in weight.shape) >= 2:
             (kernels if id(weight) in convolutions else stacks).append(weight)
         else:
             rest.append(weight)
-    optimizers = [_adamw(rest, config)] if rest else []
+    optimizers = [_adamw(rest, kind, **rates)] if rest else []
     if stacks or kernels:
         groups = [{"params": stacks}, {"params": kernels, "flatten": True}]
-        optimizers.append(Muon(groups, config.lr, config.weight_decay))
+        optimizers.append(Muon(groups, rates["lr"], rates["weight_decay"]))
     return optimizers
 
 # %% ../../nbs/core/optimizers.ipynb #a7906f8b
@@ -84,16 +83,23 @@ class Updater:
             name: weight for name, weight in model.named_parameters() if weight.requires_grad
         }
         device = next(iter(self.weights.values())).device
-        if config.optimizer.endswith("8bit") and device.type == "mps":
+        kind, betas = config.optimizer, (config.beta1, config.beta2)
+        rates = {
+            "lr": config.lr,
+            "weight_decay": config.weight_decay,
+            "betas": betas,
+            "eps": config.eps,
+        }
+        if kind.endswith("8bit") and device.type == "mps":
             notice("8-bit optimizers do not run on mps: using adamw.")
-            config = config.replace(optimizer="adamw")
-        elif config.optimizer.startswith("paged") and device.type != "cuda":
+            kind = "adamw"
+        elif kind.startswith("paged") and device.type != "cuda":
             notice("Paging needs CUDA: using adamw8bit.")
         apart = [{name: weight} for name, weight in self.weights.items()]
         self.optimizers = [
             optimizer
             for part in (apart if config.fused_backward else [self.weights])
-            for optimizer in _optimizers(part, model, config, not_for_muon)
+            for optimizer in _optimizers(part, model, kind, not_for_muon, **rates)
         ]
         self.ema = EMA(self.weights, config.ema_decay) if config.ema_decay else None
         outer = (config.snoo_every, config.snoo_lr, config.snoo_momentum)

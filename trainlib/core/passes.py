@@ -89,6 +89,7 @@ class Passes:
         task = objective.task
         self.examples, self.hardware, self.config = examples, hardware, config
         self.objective: nn.Module = objective
+        self._sharded = config.fsdp and hardware.ranks > 1
         self.weights = [weight for weight in task.model.parameters() if weight.requires_grad]
         self.scaler = torch.amp.GradScaler("cuda", enabled=hardware.precision == "fp16")
         self.share = math.ceil(min(config.examples_per_update, len(examples)) / hardware.ranks)
@@ -116,7 +117,7 @@ class Passes:
         batches = self._ready[1] if self._ready[0] == rows.step else self._load(rows)
         for number, batch in enumerate(batches, 1):
             hardware.seed(derive_seed(rows.seed, rows.step, hardware.rank, number))
-            hold = hardware.ranks > 1 and not self.config.fsdp and number < len(batches)
+            hold = hardware.ranks > 1 and not self._sharded and number < len(batches)
             with hardware.accelerator.no_sync(self.objective) if hold else nullcontext():
                 parts.append((self.replayer or self._backward)(batch | {"_scale": scale}))
         return add_sums(parts)
@@ -181,7 +182,7 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
         del held_back
 
     # Sharded ranks need each other for every pass, so one that overflowed would hang the rest.
-    sharded = config.fsdp and hardware.ranks > 1
+    sharded = passes._sharded
     most = config.micro_batch_size or (passes.share if cuda and not sharded else config.batch_size)
     most = min(most, passes.share)
     size = most if sharded else hardware.smallest(largest_that_fits(attempt, most))
@@ -206,15 +207,15 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
     if config.cuda_graphs and cuda and task._skips_layers:
         notice("cuda_graphs is off: a recording would skip the same layers in every update.")
     elif config.cuda_graphs and cuda:
-        _start_replaying(passes)
+        _start_replaying(passes, config.gradient_checkpointing)
     if cuda:
         torch.cuda.reset_peak_memory_stats(hardware.device)  # the trials are not the run's peak
 
 
-def _start_replaying(passes: Passes) -> None:
+def _start_replaying(passes: Passes, recomputes: bool) -> None:
     # Recordings keep their memory to themselves, so evaluation needs as much again.
     roomy = passes.hardware.peak_memory() < 0.45 * gpu_memory(passes.hardware.device)
-    if roomy and passes.hardware.ranks == 1 and not passes.config.gradient_checkpointing:
+    if roomy and passes.hardware.ranks == 1 and not recomputes:
         torch.cuda.empty_cache()
         passes.replayer = Replayer(passes._backward)
     else:

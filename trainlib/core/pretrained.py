@@ -7,6 +7,7 @@ __all__ = ['locate', 'quietly', 'pretrained']
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -46,6 +47,17 @@ def quietly() -> Iterator[None]:
     finally:
         if was_on:
             logging.enable_progress_bar()
+
+
+@contextmanager
+def _without_warnings(library: str = "transformers") -> Iterator[None]:
+    logging = import_module(f"{library}.utils.logging")
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
 
 
 def pretrained(kind: Any, name: str | Path, **options: Any) -> Any:

@@ -6,13 +6,13 @@ __all__ = ['Recipe', 'chosen_step', 'evaluate_recipe', 'export_run', 'exported',
 # %% ../../nbs/core/recipe.ipynb #7bb1127c
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from ._manifest import Manifest, explaining_damage
+from ._manifest import explaining_damage
 from .checkpoints import Checkpoints
 from .errors import UserError, explaining_disk_errors, notice, releasing_memory, say
 from .evaluation import evaluate
@@ -32,7 +32,6 @@ from .presets import RecipeConfig
 from .pretrained import locate
 from .reporting import Reporter
 from trainlib.core.runs import (
-    _FILES,
     _copy_into,
     _recorded,
     claim,
@@ -53,7 +52,7 @@ class Recipe(Task, Generic[_C]):
     config_class: ClassVar[type[RecipeConfig]]
     _default_out: ClassVar[str | None] = None  # the file that `generate` writes, given no `out`
     loading_code = """
-        from trainlib.api import generate
+        from trainlib import generate
 
         print(generate(folder, "your prompt"))
     """
@@ -160,7 +159,7 @@ def _train(
         run = Path(config.save_dir)
         if config.progress:
             say(f"{config.recipe}, preset {config.preset}")
-        with hardware.together(), explaining_disk_errors():
+        with hardware.together():
             if hardware.is_main and not (run / "config.json").exists():
                 _prepare(kind, config, hardware)
         with hardware.together():
@@ -241,28 +240,3 @@ def recipe_name(run: Path) -> str:
     if (name := record["recipe"]) is None:
         raise UserError(f"{run} was trained with `fit`, so only your own code can build its model.")
     return name
-
-# %% ../../nbs/core/recipe.ipynb #efba311a
-def _needed_files(kind: type[Recipe[Any]], run: Path) -> Iterator[Path]:
-    """The files, and whole folders, that a run or an export was made from or consists of."""
-    export = run if (run / "trainlib.json").exists() else run / "export"
-    yield from (export / name for name in Manifest(export).sizes or ["."])
-    run = export.absolute().parent
-    with suppress(UserError):  # an export that has left its run
-        record = read_record(run)
-        yield from (run / name for name in (*_FILES, "assets", "checkpoints"))
-        if record["recipe"] == kind.config_class.recipe:
-            config = _recorded(kind.config_class, record)
-            paths = config._local_paths()
-            data = [paths.pop(name) for name in ("data_path", "val_path") if name in paths]
-            yield from (path for name, path in paths.items() if name != "resume")
-            for path in filter(Path.exists, data):
-                yield from config._data_files(path)
-
-
-def _check_out(out: Path, needed: Iterable[Path]) -> None:
-    if not out.is_file():
-        return
-    places = [out, *out.resolve().parents]
-    if any(path.exists() and any(map(path.samefile, places)) for path in needed):
-        raise UserError(f"{out} is part of the run or of what it reads. Give another out.")

@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
-from ._manifest import MANIFEST, Manifest, names_in
-from .checkpoints import Checkpoints, _added_files
+from ._manifest import MANIFEST
+from ._ownership import FILES, FOLDERS, MARKER, own_names, write_early
+from .checkpoints import Checkpoints
 from .config import FLOOR, LENGTH, WARMUP, TrainConfig
 from .errors import UserError, explaining_disk_errors
 from .failures import failing_together
@@ -26,7 +27,6 @@ from trainlib.core.files import (
     check_format,
     read_json,
     write_json,
-    write_text,
 )
 from .hardware import Hardware
 from .reporting import _whole_lines
@@ -159,47 +159,19 @@ def take_over(source: Path, step: int, folder: Path) -> None:
             copy_folder(theirs.path(kept), ours.path(kept))
         for log in ("train_log.csv", "eval_log.csv"):
             if (source / log).exists():
-                _write_early(folder / log, "".join(_whole_lines(source / log)))
+                write_early(folder / log, "".join(_whole_lines(source / log)))
     (folder / "summary.json").unlink(missing_ok=True)
 
-# %% ../../nbs/core/runs.ipynb #9ba6bcde
-_MARKER = ".trainlib"
-_FOLDERS = ("assets", "checkpoints", "export", "samples")
-_FILES = ("config.json", "summary.json", "train_log.csv", "eval_log.csv", "skipped.txt")
-
-
-def _write_early(file: Path, text: str) -> None:
-    if (file.parent / _MARKER).exists():
-        with (file.parent / _MARKER).open("a", encoding="utf-8") as marker:
-            marker.write(f"{file.name}\n")
-    write_text(file, text)
-
-
-def _is_theirs(place: Path) -> bool:
-    if not place.is_dir():
-        marker = place.parent / _MARKER
-        return place.exists() and not (marker.exists() and place.name in marker.read_text().split())
-    if place.name == "checkpoints":
-        inside = {place / name.partition("/")[0] for name in names_in(place)}
-        return any(not path.is_dir() or _added_files(path) for path in inside)
-    return bool(Manifest(place).foreign() if place.name == "assets" else names_in(place))
-
-
-def _own_names(folder: Path) -> list[str]:
-    """Which of a run's usual files and folders are trainlib's to write in `folder`."""
-    began = (folder / "config.json").exists()
-    return [name for name in _FOLDERS + _FILES if began or not _is_theirs(folder / name)]
-
-
+# %% ../../nbs/core/runs.ipynb #32b50dbc
 def _lock(folder: Path) -> FileLock:
     if (folder / "config.json").exists():
         read_record(folder)
-    for name in sorted({*_FOLDERS, *_FILES} - set(_own_names(folder))):
+    for name in sorted({*FOLDERS, *FILES} - set(own_names(folder))):
         raise UserError(
             f"{folder} is not a run but has its own {name}. Move that away, or use a new save_dir."
         )
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARKER).touch()
+    (folder / MARKER).touch()
     return FileLock(folder.resolve() / ".lock", timeout=0, is_singleton=True)
 
 
@@ -211,7 +183,7 @@ def claim(config: _C, hardware: Hardware) -> Iterator[_C]:
     """
     folder = Path(config.save_dir)
     with failing_together(hardware), explaining_disk_errors(), ExitStack() as stack:
-        with hardware.together(), explaining_disk_errors():
+        with hardware.together():
             try:
                 if hardware.is_main:
                     stack.enter_context(_lock(folder))

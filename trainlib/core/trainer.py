@@ -31,7 +31,7 @@ from .task import Examples, Sums, Task, data_fingerprint
 from .trackers import Tracker
 
 # %% ../../nbs/core/trainer.ipynb #8fb58f68
-def _step(training: Training, rows: Rows, count: int, stop: bool) -> tuple[Sums, bool]:
+def _step(training: Training, rows: Rows, count: int, clip: float, stop: bool) -> tuple[Sums, bool]:
     passes, updater, hardware = training.passes, training.updater, training.hardware
     with training.saving_on_error():
         sums = passes.accumulate(rows, count)
@@ -39,8 +39,8 @@ def _step(training: Training, rows: Rows, count: int, stop: bool) -> tuple[Sums,
     norm = torch.nn.utils.get_total_norm([w.grad for w in passes.weights if w.grad is not None])
     if training.sharded:
         norm = norm.full_tensor()  # type: ignore[attr-defined]
-    if training.config.grad_clip:
-        torch.nn.utils.clip_grads_with_norm_(passes.weights, training.config.grad_clip, norm)
+    if clip:
+        torch.nn.utils.clip_grads_with_norm_(passes.weights, clip, norm)
     passes.prefetch(training.sampler.rows(rows.step + 1))
     extra = {"grad_norm": norm / hardware.ranks, "stop": torch.full_like(norm, stop)}
     sums = read(sums | extra, hardware)
@@ -63,7 +63,7 @@ def update(training: Training, stop: bool = False) -> tuple[dict[str, float], bo
     if training.config.fused_backward:
         sums, applied = fused_step(training, rows, count)
     else:
-        sums, applied = _step(training, rows, count, stop)
+        sums, applied = _step(training, rows, count, training.config.grad_clip, stop)
 
     sums["count"] = torch.tensor(float(count), dtype=torch.float64)
     if applied:
@@ -75,7 +75,7 @@ def update(training: Training, stop: bool = False) -> tuple[dict[str, float], bo
     return row | task.describe(sums), bool(sums.get("stop", stop))
 
 # %% ../../nbs/core/trainer.ipynb #85a601d6
-def _loop(training: Training) -> None:
+def _loop(training: Training, max_skipped: int) -> None:
     counters, single, speed = training.counters, training.hardware.ranks == 1, 0.0
     with stop_requests() as asked:
         milestone(training)
@@ -90,7 +90,7 @@ def _loop(training: Training) -> None:
                     reporter.update(dict(row), Pace(speed, training.peak_memory()))
             training._stop_if_moved()
 
-            if counters.skipped_in_a_row >= training.config.max_skipped:
+            if counters.skipped_in_a_row >= max_skipped:
                 raise UserError(
                     f"The last {counters.skipped_in_a_row} updates had a non-finite loss or "
                     "gradient. Lower lr, leave fp16, or look for NaN in the data."
@@ -146,7 +146,11 @@ def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
         training.restore(step, Checkpoints(run))
     if source and step < total:
         warn_of_jump(run, step, training.schedule(step + 1))
-    watchers = [*_standard_reporters(config), *reporters] if hardware.is_main else []
+    watchers = (
+        [*_standard_reporters(config.progress, config.trackers), *reporters]
+        if hardware.is_main
+        else []
+    )
     blocks = recomputing(training.task.blocks())
     with hardware.keeping_randomness(), ExitStack() as stack:
         if config.gradient_checkpointing:
@@ -162,7 +166,7 @@ def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
             write_record(config, data, overruled(training))
             training._folder_id = folder.stat()
         with _reporting(training, watchers):
-            _loop(training)
+            _loop(training, config.max_skipped)
             return finish(training)
 
 
@@ -197,9 +201,9 @@ def _finished(training: Training) -> dict[str, Any]:
     return facts | of_the_run
 
 
-def _standard_reporters(config: TrainConfig) -> list[Reporter]:
+def _standard_reporters(progress: bool, trackers: Sequence[str]) -> list[Reporter]:
     shown = [Progress(), LivePlot()] if in_notebook() else [Progress()]
-    return [CsvLogs(), *(shown if config.progress else []), *map(Tracker, config.trackers)]
+    return [CsvLogs(), *(shown if progress else []), *map(Tracker, trackers)]
 
 
 @contextmanager
@@ -214,7 +218,7 @@ def _reporting(training: Training, reporters: list[Reporter]) -> Iterator[None]:
 
 
 def _say(training: Training, message: str) -> None:
-    if training.hardware.is_main and training.config.progress:
+    if training.config.progress:
         say(message)
 
 

@@ -13,9 +13,9 @@ from typing import TextIO
 import numpy as np
 
 import trainlib
+from ..core._ownership import MARKER, own_names, write_early
 from ..core.errors import UserError, is_main_process, notice
 from ..core.files import _expanded
-from ..core.runs import _MARKER, _own_names, _write_early
 from ..core.samplers import Indices
 
 # %% ../../nbs/data/reading.ipynb #ae50cf51
@@ -44,7 +44,7 @@ def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
     """
     found: list[Path] = []
     for place, folders, names in os.walk(folder):
-        ours = _own_names(Path(place)) if _MARKER in names else []
+        ours = own_names(Path(place)) if MARKER in names else []
         folders[:] = [n for n in folders if not n.startswith((".", "__MACOSX")) and n not in ours]
         files = (Path(place, n) for n in names if not n.startswith(".") and n not in ours)
         found += [file for file in files if file.suffix.lower() in suffixes and file.is_file()]
@@ -94,6 +94,6 @@ def hold_out(count: int, share: float, split_seed: int) -> tuple[Indices, Indice
 def report_skipped(reasons: Sequence[str], listing: Path) -> None:
     """Count what was left out, show the first few, and list all of it in a file."""
     if reasons and is_main_process():
-        _write_early(listing, "".join(f"{reason}\n" for reason in reasons))
+        write_early(listing, "".join(f"{reason}\n" for reason in reasons))
         shown = "".join(f"\n  {reason}" for reason in reasons[:3])
         notice(f"Skipped {len(reasons)}, listed in the run's {listing.name}:{shown}")

@@ -5,6 +5,7 @@ __all__ = ['Sampling', 'seeded']
 
 # %% ../../nbs/models/sampling.ipynb #9505c4f4
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -46,3 +47,24 @@ def seeded(seed: int | None) -> torch.Generator:
     """A generator for `Sampling.choose`; with no seed, a different one each time."""
     random = torch.Generator()
     return random.manual_seed(random.seed() if seed is None else seed % 2**64)
+
+
+_NextLogits = Callable[[list[int]], Tensor]  # from all tokens so far, to the logits of the next
+
+
+@torch.no_grad()
+def _write_tokens(
+    model: _NextLogits,
+    prompt: list[int],
+    count: int,
+    sampling: Sampling,
+    random: torch.Generator | None,
+    stop: int | None,
+    vocab_size: int | None,
+) -> list[int]:
+    ids = list(prompt)
+    for _ in range(count):
+        if (token := int(sampling.choose(model(ids)[:vocab_size], random))) == stop:
+            break
+        ids.append(token)
+    return ids[len(prompt) :]
