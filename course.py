@@ -1,7 +1,7 @@
 """Set up .venv, then train, test or open the course. Needs only Python 3.11 or later.
 
 python course.py train [-p NAME VALUE ...]   train lesson 02's GPT through papermill
-python course.py test [--slow]               run every check
+python course.py test [NAME] [--slow]        run every check, or those of one family or lesson
 python course.py lab                         open JupyterLab on the course map
 python course.py refresh [NOTEBOOK ...]      run notebooks and store their outputs
 python course.py site                        build the course as a website in _docs; needs Quarto

@@ -1,4 +1,4 @@
-"""Run every chapter, each in a fresh namespace. One process pays for importing torch only once."""
+"""Run the chapters that match some patterns, or all, each in a fresh namespace of one process."""
 
 import os
 import sys
@@ -26,13 +26,8 @@ def passes(path: Path, shell: InteractiveShell) -> bool:
 
 if __name__ == "__main__":
     matplotlib.use("Agg")
-    chapters = sorted(
-        [
-            *NOTEBOOKS.glob("[!0-9]*.ipynb"),
-            *NOTEBOOKS.glob("[a-z]*/*.ipynb"),
-            *NOTEBOOKS.glob("families/*/*.ipynb"),
-        ]
-    )
+    patterns = sys.argv[1:] or ["[!0-9]*", "[a-z]*/*", "families/*/*"]
+    chapters = sorted(path for pattern in patterns for path in NOTEBOOKS.glob(f"{pattern}.ipynb"))
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         os.environ |= {"TRAINLIB_CACHE": scratch, "HF_HUB_OFFLINE": "1"}
         shell = InteractiveShell.instance(

@@ -14,11 +14,21 @@ from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parents[1]
 Result = tuple[bool, str]
+FAMILIES = {  # its recipe, its lesson, and the words in the names of its tests
+    "gpt": ("gpt", "02", "gpt or test_text"),
+    "chat": ("chat", "03", "chat or dora"),
+    "scripted": ("scripted", "04", "scripted"),
+    "seq2seq": ("seq2seq", "05", "seq2seq or test_pairs"),
+    "speech": ("tts", "06", "tts or speech"),
+    "flow": ("flow", "07", "flow or pictures"),
+}
 
 
 def run(*command: object, cwd: Path = ROOT) -> Result:
     # Two checks run at once, and threads that compete for a core are slower than one.
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUTF8": "1"}
+    paths = [str(ROOT / "tests" / "start_up"), os.environ.get("PYTHONPATH")]
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     words = [str(word) for word in command]
     done = subprocess.run(words, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     return done.returncode == 0, done.stdout.decode(errors="replace")
@@ -49,20 +59,40 @@ def lesson(notebook: Path) -> Result:
     return passed, "" if passed else output
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--slow", action="store_true", help="also installs, a browser, downloads")
-    marks = ["-m", ""] if parser.parse_args().slow else []
-    lessons = sorted(ROOT.glob("nbs/[0-9]*.ipynb"))
+def plan(only: str | None, slow: bool) -> dict[str, Callable[[], Result]]:
+    """The checks of everything, of one family or of one lesson."""
+    pytest = ["pytest", "-q", "--durations=5", *["-m", ""] * slow]
+    chapters = [sys.executable, ROOT / "scripts" / "chapters.py"]
     checks: dict[str, Callable[[], Result]] = {
-        "pytest": partial(run, "pytest", "-q", "--durations=5", *marks),
         "ruff": partial(run, "ruff", "check"),
         "ruff format": partial(run, "ruff", "format", "--check"),
         "export drift": export_drift,
         "mypy": partial(run, "mypy"),
-        "chapters": partial(run, sys.executable, ROOT / "scripts" / "chapters.py"),
-        **{notebook.stem: partial(lesson, notebook) for notebook in lessons},
     }
+    if only in FAMILIES:
+        recipe, only, words = FAMILIES[family := only]
+        checks["chapters"] = partial(run, *chapters, f"families/{family}/*", f"recipes/{recipe}")
+        checks["pytest"] = partial(run, *pytest, "-k", f"{words} or {only}_")
+    elif only:
+        checks["pytest"] = partial(
+            run, *pytest, "tests/test_notebooks.py", "-k", f"{only}_ or links"
+        )
+    else:
+        checks["chapters"] = partial(run, *chapters)
+        checks["pytest"] = partial(run, *pytest, "--numprocesses=2", "--dist=loadfile")
+    for notebook in sorted(ROOT.glob(f"nbs/{only or '[0-9]*'}_*.ipynb"), reverse=True):
+        checks[notebook.stem] = partial(lesson, notebook)
+    return checks
+
+
+def main() -> int:
+    lessons = sorted(notebook.stem.split("_")[0] for notebook in ROOT.glob("nbs/[0-9]*.ipynb"))
+    parser = argparse.ArgumentParser("python course.py test", description=__doc__)
+    parser.add_argument("only", nargs="?", choices=[*FAMILIES, *lessons], help="by default, all")
+    parser.add_argument("--slow", action="store_true", help="also installs, a browser, downloads")
+    args = parser.parse_args()
+    checks = plan(args.only, args.slow)
+    alone = [] if args.only else ["pytest"]  # it then uses both cores by itself
 
     def attempt(name: str) -> bool:
         began = time.monotonic()
@@ -72,7 +102,8 @@ def main() -> int:
         return passed
 
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(attempt, checks))
+        results = list(pool.map(attempt, [name for name in checks if name not in alone]))
+    results += map(attempt, alone)
     print(f"checks: {sum(results)} passed, {results.count(False)} failed")
     return 0 if all(results) else 1
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from functools import cache
@@ -7,6 +8,12 @@ import pytest
 from trainlib.data.reading import sample_path
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # ranks that tests start talk over loopback
+
+
+def pytest_collection_finish():
+    """What the imports have made stays alive, so `gc.collect` need not look through it."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

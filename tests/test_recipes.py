@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from toy import TORCHRUN, At, files_limited_to
@@ -23,6 +24,7 @@ def settings(name, run, **changes):
     options = api.find_recipe(name).config_class.options()
     fixed = {"save_dir": run, "device": "cpu", "total_steps": STEPS, "eval_examples": 4}
     fixed |= {"eval_every": STEPS, "preview_every": 0}
+    fixed |= {"val_share": 0.002} if name == "gpt" else {}  # two whole plays take seconds
     return fixed | ({"dropout": 0} if "dropout" in options else {}) | changes
 
 
@@ -72,17 +74,33 @@ def test_the_micro_batch_does_not_matter(name, run, tmp_path):
     assert losses(tmp_path) == pytest.approx(losses(run), rel=1e-3)
 
 
+@pytest.fixture(scope="module")
+def on_two_ranks(request, tmp_path_factory):
+    """The runs that the selected cases of the test below need, and what they printed."""
+    root, commands = tmp_path_factory.mktemp("ranks"), []
+    for item in request.session.items:
+        if item.originalname == "test_two_ranks_equal_one":
+            name, fsdp = (item.callspec.params[key] for key in ("name", "fsdp"))
+            values = settings(name, root / f"{name}-{fsdp}", fsdp=fsdp)
+            flags = [f"--{key}={value}" for key, value in values.items()]
+            commands += [["train", name, "--preset=smoke", *flags]] * (not refused(name, fsdp))
+    command = [*TORCHRUN, Path(__file__).with_name("commands_worker.py"), json.dumps(commands)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("on 2 x cpu") == len(commands)
+    return root
+
+
+def refused(name, fsdp):
+    return fsdp and name in ("gpt", "scripted")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="starts gloo ranks on loopback")
 @pytest.mark.parametrize("fsdp", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_two_ranks_equal_one(name, run, tmp_path, fsdp):
-    if fsdp and name in ("gpt", "scripted"):
+def test_two_ranks_equal_one(name, run, on_two_ranks, fsdp):
+    if refused(name, fsdp):
         pytest.skip("refused with these settings; test_ranks.py covers both")
-    flags = [f"--{key}={value}" for key, value in settings(name, tmp_path, fsdp=fsdp).items()]
-    command = [*TORCHRUN, "-m", "trainlib", "train", name, "--preset=smoke", *flags]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    assert "on 2 x cpu" in done.stdout
-    assert losses(tmp_path) == pytest.approx(losses(run), rel=1e-3)
+    assert losses(on_two_ranks / f"{name}-{fsdp}") == pytest.approx(losses(run), rel=1e-3)
 
 
 def test_a_moved_run_evaluates_exports_and_generates(name, run, tmp_path, capsys, monkeypatch):
