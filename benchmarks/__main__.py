@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,9 @@ from benchmarks.harness import Job
 
 CASES = language.CASES | media.CASES
 TOLERANCE = 0.03  # how far the mean losses of a window of updates may differ
+
+# trainlib gives itself this setting of glibc on a CPU, so every contender gets it.
+ALLOCATOR = dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"], str(1 << 30))
 
 
 def contend(case: str, name: str, tiny: bool, folder: Path) -> None:
@@ -34,7 +38,10 @@ def measure(case: str, tiny: bool) -> dict[str, Any]:
         for number, name in enumerate(contenders(case, tiny)):
             folder = Path(scratch, str(number))
             command = [sys.executable, "-m", "benchmarks", case, "--one", name, str(folder)]
-            done = subprocess.run(command + ["--cpu"] * tiny, capture_output=True, text=True)
+            command += ["--cpu"] * tiny
+            done = subprocess.run(
+                command, capture_output=True, text=True, env=os.environ | ALLOCATOR
+            )
             if done.returncode:
                 print(f"{case}, {name} failed:\n{done.stderr[-1500:]}", file=sys.stderr)
             else:

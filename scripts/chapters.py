@@ -1,5 +1,6 @@
 """Run the chapters that match some patterns, or all, each in a fresh namespace of one process."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ NOTEBOOKS = Path(__file__).resolve().parents[1] / "nbs"
 
 
 def passes(path: Path, shell: InteractiveShell) -> bool:
+    gc.freeze()  # or each reset would search all of the imported libraries for garbage
     shell.reset()
     cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     with capture_output() as output:

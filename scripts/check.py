@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).resolve().parents[1]
 Result = tuple[bool, str]
+CACHE = TemporaryDirectory(ignore_cleanup_errors=True)  # shared by the lessons, and not the user's
 FAMILIES = {  # its recipe, its lesson, and the words in the names of its tests
     "gpt": ("gpt", "02", "gpt or test_text"),
     "chat": ("chat", "03", "chat or dora"),
@@ -27,6 +28,7 @@ FAMILIES = {  # its recipe, its lesson, and the words in the names of its tests
 def run(*command: object, cwd: Path = ROOT) -> Result:
     # Two checks run at once, and threads that compete for a core are slower than one.
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUTF8": "1"}
+    env["TRAINLIB_CACHE"] = CACHE.name
     paths = [str(ROOT / "tests" / "start_up"), os.environ.get("PYTHONPATH")]
     env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     words = [str(word) for word in command]

@@ -19,7 +19,9 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """Keeps tests, and the processes that they start, out of the user's own cache."""
-    os.environ["TRAINLIB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    root = tmp_path_factory.getbasetemp()
+    shared = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    os.environ["TRAINLIB_CACHE"] = str(shared / "cache")
 
 
 @pytest.fixture(scope="session")

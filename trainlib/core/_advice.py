@@ -58,7 +58,7 @@ def _rose(first: float, last: float, share: float) -> bool:
 def divergence(losses: Sequence[float], held_out: Sequence[float], skipped: int) -> str | None:
     """What shows that a run with these training and held-out losses diverged, if anything."""
     finite = list(filter(math.isfinite, losses))
-    if 2 * skipped > len(losses):
+    if 2 * skipped > len(losses) > 0:
         return f"{skipped} of {len(losses)} updates were skipped as non-finite"
     if held_out and not math.isfinite(held_out[-1]):
         return f"its held-out loss is {held_out[-1]}"
@@ -89,7 +89,8 @@ def review(run: Path, exported: int, skipped: int, by_recipe: bool) -> bool:
     """Tell the user if a run that has just ended diverged or overfitted. True if it diverged."""
     log = read_log(run / "eval_log.csv")
     steps, held_out = log.get("step", []), log.get("val_loss", [])
-    if sign := divergence(read_log(run / "train_log.csv")["batch_loss"], held_out, skipped):
+    losses = read_log(run / "train_log.csv").get("batch_loss", [])
+    if sign := divergence(losses, held_out, skipped):
         notice(f"The run diverged: {sign}. Lower lr, leave fp16, or look for NaN in the data.")
     elif held_out:
         # The last row is of all held-out examples. Its checkpoint's score is of the usual subset.

@@ -4,16 +4,17 @@
 __all__ = ['DEFAULT_BASE', 'prepare_base', 'find_base']
 
 # %% ../../../nbs/families/chat/prepare.ipynb #ee224ba6
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ...core._manifest import MANIFEST, Manifest
 from ...core.errors import UserError
 from ...core.files import fingerprint, read_json, write_json
 from ...core.presets import RecipeConfig
 from ...core.pretrained import locate, quietly
-from ...core.runs import _copy_into
 from ...data.tokenizers import load_tokenizer, train_tokenizer
 from .causal import causal_config
 from .chat_format import ChatFormat
@@ -82,7 +83,11 @@ def prepare_base(config: RecipeConfig, data: Path, assets: Path) -> None:
         tokenizer, place = load_tokenizer(name), locate(name)
         place = str(Path(place).resolve()) if Path(place).exists() else place
         if Path(place, "trainlib.json").exists():
-            _copy_into(Path(place), assets / "base")
+            (assets / "base").mkdir()
+            added = Manifest(Path(place)).foreign() if Path(place, MANIFEST).exists() else []
+            for file in filter(Path.is_file, Path(place).iterdir()):
+                if file.name not in (*added, MANIFEST):
+                    shutil.copyfile(file, assets / "base" / file.name)
         else:
             write_json(assets / "base.json", {"place": place, "contents": _contents(place)})
     ChatFormat(tokenizer).tokenizer.save_pretrained(assets)
