@@ -20,7 +20,7 @@ from small import COLOURS, RECIPES, generate, out_for, train
 import trainlib.recipes
 from trainlib import api
 from trainlib.cli import main
-from trainlib.core.errors import UserError
+from trainlib.core.errors import Stopped, UserError
 from trainlib.core.files import read_json
 from trainlib.core.losses import Loss
 from trainlib.core.recipe import evaluate_recipe
@@ -113,6 +113,8 @@ def test_an_overfitted_run_names_its_best_step_and_a_sound_one_says_nothing(tmp_
     said = capsys.readouterr().out
     assert "lowest at step 2" in said and "export_weights best" in said
     toy.train(tmp_path / "b", toy.Overfitting(best=2), eval_every=1, export_weights="best")
+    with pytest.raises(Stopped):
+        toy.train(tmp_path / "c", None, [toy.At(3)])
     assert not toy.train(tmp_path / "c").summary["diverged"]
     assert capsys.readouterr().out == ""
 

@@ -195,6 +195,8 @@ def test_a_finished_run_whose_export_was_deleted_writes_it_again(name, own):
     data, run = own
     before = contents(run / "export")
     shutil.rmtree(run / "export")
+    if name == "gpt":  # as `rm export/*` leaves it
+        before[".git/HEAD"] = put(run / "export/.git/HEAD").read_bytes()
     train(name, run, data_path=data)
     after = contents(run / "export")
     assert after.keys() == before.keys() and after["README.md"] == before["README.md"]

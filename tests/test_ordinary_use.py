@@ -57,7 +57,7 @@ def test_a_half_copied_export_works_or_is_named(name, trained, tmp_path, capsys,
     "edit",
     [
         lambda text: text.replace("\n", "\n\n", 2) + "\n",
-        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: "\ufeff" + text.replace("\n", "\r\n") + ",,\r\n",
         lambda text: text + "\0" * 9,
     ],
     ids=["blank lines", "saved by Excel", "a power cut"],

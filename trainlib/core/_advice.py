@@ -30,7 +30,7 @@ def overruled(training: Training) -> dict[str, Any]:
     found = {name: v for name, v in used.items() if v != getattr(config, name, v)}
     for name, value in found.items():
         asked, default = getattr(config, name), config.options()[name].default
-        if asked and (asked != default if config.given is None else name in config.given):
+        if asked and asked != default and config.was_given(name):
             outcome = "has no effect in this run" if value is None else f"becomes {value} here"
             notice(f"{name} {asked} {outcome}.")
     # The hardware has given its own notice.
@@ -71,7 +71,9 @@ def divergence(losses: Sequence[float], held_out: Sequence[float], skipped: int)
 
 def _name_the_best(run: Path, exported: int, scores: dict[int, float], by_recipe: bool) -> None:
     best, checkpoints = min(scores, key=scores.__getitem__), Checkpoints(run)
-    if not _rose(scores[best], scores[exported], 0.02):
+    # A loss near zero can double by chance, so the rise must also undo some of what was gained.
+    rise, gain = scores[exported] - scores[best], scores[min(scores)] - scores[best]
+    if rise <= max(0.02 * abs(scores[best]), 0.01 * gain):
         return
     if by_recipe and checkpoints._is_whole(best):
         remedy = f"To export it: trainlib export {shlex.quote(str(run))} --checkpoint {best}"

@@ -17,7 +17,7 @@ from .averaging import EMA, SNOO
 from .clipping import PercentileClip
 from .config import TrainConfig
 from .errors import UserError, notice
-from .hardware import Hardware, _import_bitsandbytes, gpu_memory
+from .hardware import Hardware, gpu_memory, import_bitsandbytes
 from .muon import Muon
 from .weights import laid_out_like
 
@@ -43,7 +43,7 @@ def _adamw(weights: list[Tensor], kind: str, weight_decay: float, **shared: Any)
     groups = [group for group in groups if group["params"]]
     if not kind.endswith("8bit"):
         return torch.optim.AdamW(groups, fused=True, **shared)
-    _import_bitsandbytes()
+    import_bitsandbytes()
     from bitsandbytes import optim
 
     paged = kind.startswith("paged") and weights[0].is_cuda

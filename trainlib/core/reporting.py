@@ -58,7 +58,7 @@ class Reporter:
 def _whole_lines(path: Path) -> list[str]:
     text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
     lines = text.replace("\0", "").splitlines(keepends=True)  # a power cut can leave zeros
-    return [line for line in lines if line.endswith("\n") and line.strip()]
+    return [line for line in lines if line.endswith("\n") and line.strip(" ,\t\n")]
 
 
 def read_log(path: str | Path) -> dict[str, list[float]]:
@@ -70,7 +70,8 @@ def read_log(path: str | Path) -> dict[str, list[float]]:
                 columns.setdefault(name, []).append(float(value or "nan"))
         except (ValueError, TypeError):
             raise UserError(
-                f"{path} has a row that is not numbers: {list(row.values())}. Delete that row."
+                f"{path} has a row that is not numbers: {list(row.values())}. Delete that row, "
+                "or save the file again with commas between its columns."
             ) from None
     return columns
 

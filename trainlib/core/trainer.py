@@ -184,8 +184,8 @@ def _finished(training: Training) -> dict[str, Any]:
     if training.config.progress and in_notebook():
         show_plot(training.folder)
     export = Manifest(training.folder / "export")
-    files = [export.folder / name for name in export.sizes or export.foreign()]
-    has_export = training.hardware.smallest(int(bool(files) and all(f.exists() for f in files)))
+    files = (export.folder / name for name in export.sizes or ["README.md"])
+    has_export = training.hardware.smallest(int(all(file.exists() for file in files)))
     if not training.checkpoints._is_whole(facts["step"]):
         remedy = "Load its export/." if has_export else "So is its export/."
         notice(f"Its checkpoint is gone, so the model in memory is untrained. {remedy}")

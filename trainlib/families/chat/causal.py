@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...core.errors import UserError
 from ...core.files import _expanded
-from ...core.hardware import _import_bitsandbytes
+from ...core.hardware import import_bitsandbytes
 from ...core.pretrained import pretrained, quietly
 from .dora import merged_weights, standing_still
 from ...models.sampling import Sampling
@@ -46,7 +46,7 @@ def load_causal(
     dtype = torch.bfloat16 if allow_bf16 and config.dtype == torch.bfloat16 else torch.float32
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
     if four_bit:
-        _import_bitsandbytes()
+        import_bitsandbytes()
         options["device_map"] = {"": device}
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype

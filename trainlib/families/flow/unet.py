@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from ...core.errors import UserError
 from ...core.files import read_json
-from ...core.hardware import _import_bitsandbytes
+from ...core.hardware import import_bitsandbytes
 from ...core.pretrained import _without_warnings, locate, pretrained
 from ...core.weights import save_weights
 from .matching import Velocity, timestep
 
-_import_bitsandbytes()  # before diffusers does
+import_bitsandbytes()  # before diffusers does
 
 # %% ../../../nbs/families/flow/unet.ipynb #3356a98c
 def new_unet(

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...core.config import TrainConfig
 from ...core.errors import UserError, say
 from ...core.files import cached, fingerprint, remove_folder
-from ...core.hardware import _import_bitsandbytes
+from ...core.hardware import import_bitsandbytes
 from ...core.losses import Loss
 from ...core.samplers import Indices, Rows
 from ...core.task import Batch, Examples, Task
@@ -54,7 +54,7 @@ def decode_latents(vae: Any, latents: Tensor) -> Tensor:
 
 def new_vae(channels: Sequence[int], latent_channels: int) -> Any:
     """An untrained VAE. Each of `channels` after the first halves the sides."""
-    _import_bitsandbytes()  # before diffusers does
+    import_bitsandbytes()  # before diffusers does
     from diffusers import AutoencoderKL
 
     if not channels or any(width % 2 for width in channels):
