@@ -20,7 +20,7 @@ from trainlib.core.presets import Presets
 from trainlib.core.reporting import read_log
 
 ROOT = Path(__file__).parents[1]
-LESSONS = sorted(ROOT.glob("nbs/0[1-7]*.ipynb"))
+LESSONS = sorted(ROOT.glob("nbs/0[1-7]_*.ipynb"))
 NOTEBOOKS = [path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts]
 
 
@@ -44,8 +44,9 @@ def test_a_lesson_reads_whole_as_it_is_stored(path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     prose = " ".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
     assert sum("image/png" in output.get("data", {}) for output in outputs) >= 3
+    exercises = len(tagged(notebook, "exercise")) or 3
     assert len(prose.split()) >= 1000
-    assert len(tagged(notebook, "solution")) == 3 and len(tagged(notebook, "cover")) == 1
+    assert len(tagged(notebook, "solution")) == exercises and len(tagged(notebook, "cover")) == 1
     assert f"pictures/{path.stem}.png" in (ROOT / "nbs/index.ipynb").read_text("utf-8")
 
 
@@ -58,7 +59,7 @@ def test_stored_outputs_are_clean_and_links_lead_somewhere():
         assert not re.search(r"/(tmp|home|root|work|Users)/", texts), path
         assert path.stat().st_size < 1.5e6, path
         prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
-        for link in re.findall(r"\]\(([^:)#]+\.(?:ipynb|md|png|mp3))", prose):
+        for link in re.findall(r"\]\(([^:)#]+\.(?:ipynb|md|png|svg|mp3))", prose):
             assert (path.parent / link).exists(), (path, link)
 
 

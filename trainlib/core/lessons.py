@@ -49,7 +49,7 @@ def read_parameters(namespace: dict[str, Any]) -> Lesson:
                 )
             for name in set(names) - set(declared):
                 raise unknown("parameter", name, declared)
-        elif {"preset", "teach"} <= set(names):
+        elif "preset" in names and {"teach", "device"} & set(names):
             declared = names
     given = {name: namespace[name] for name in declared if namespace[name] is not None}
     teach = coerce("teach", given.pop("teach", "data_path" not in given), bool)
