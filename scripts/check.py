@@ -81,7 +81,7 @@ def plan(only: str | None, slow: bool) -> dict[str, Callable[[], Result]]:
         )
     else:
         checks["chapters"] = partial(run, *chapters)
-        checks["pytest"] = partial(run, *pytest, "--numprocesses=2", "--dist=loadfile")
+        checks["pytest"] = partial(run, *pytest, "-n2", "--dist=loadfile", "--no-loadscope-reorder")
     for notebook in sorted(ROOT.glob(f"nbs/{only or '[0-9]*'}_*.ipynb"), reverse=True):
         checks[notebook.stem] = partial(lesson, notebook)
     return checks

@@ -10,6 +10,13 @@ from trainlib.data.reading import sample_path
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # ranks that tests start talk over loopback
 
 
+def pytest_collection_modifyitems(items):
+    """These files take longest. Run first, they leave no core idle at the end."""
+    first = ["recipes", "notebooks", "gpt_recipe", "ranks", "kills", "stored_runs"]
+    places = {f"test_{name}": place for place, name in enumerate(first)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(first)))
+
+
 def pytest_collection_finish():
     """What the imports have made stays alive, so `gc.collect` need not look through it."""
     gc.collect()
