@@ -73,8 +73,9 @@ class Checkpoints:
     def _first_whole(self, steps: Iterable[int], warn: bool = False) -> int:
         steps = list(steps)
         found = next(filter(self._is_whole, steps), 0)
-        for step in takewhile(lambda step: warn and step != found, steps):
-            notice(f"{self.path(step)} is damaged: going back to step {found}.")
+        if warn:
+            for step in takewhile(lambda step: step != found, steps):
+                notice(f"{self.path(step)} is damaged: going back to step {found}.")
         return found
 
     def _newest(self, warn: bool = False) -> int:

@@ -125,13 +125,9 @@ class Training:
         """Writing on under the old name would leave two halves of a run."""
         if not self._folder_id or (self.folder / "config.json").exists():
             return
-        old, beside = (
-            self.folder,
-            (file.parent for file in self.folder.parent.glob("*/config.json")),
-        )
-        new = next(
-            (path for path in beside if os.path.samestat(path.stat(), self._folder_id)), None
-        )
+        old = self.folder
+        runs = (file.parent for file in old.parent.glob("*/config.json"))
+        new = next((run for run in runs if os.path.samestat(run.stat(), self._folder_id)), None)
         if new and not self.sharded:
             self.folder, self.checkpoints = new, Checkpoints(new)
             self.save()
