@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import nbformat
+
 ROOT = Path(__file__).resolve().parents[1]
 Result = tuple[bool, str]
 CACHE = TemporaryDirectory(ignore_cleanup_errors=True)  # shared by the lessons, and not the user's
@@ -55,9 +57,14 @@ def export_drift() -> Result:
 
 
 def lesson(notebook: Path) -> Result:
+    """Run a lesson briefly, and then try its exercises' checks on right and wrong answers."""
+    cells, grader = nbformat.read(notebook, 4), str(ROOT / "tests/wrong_answers/grade.py")
+    grading = f"import runpy\nrunpy.run_path({grader!r})['grade']({str(notebook)!r}, globals())"
+    cells.cells.append(nbformat.v4.new_code_cell(grading))
     with TemporaryDirectory() as scratch:
+        nbformat.write(cells, Path(scratch, "in.ipynb"))
         options = ["-p", "preset", "smoke", "-p", "device", "cpu", "--no-progress-bar"]
-        passed, output = run("papermill", notebook, "out.ipynb", *options, cwd=Path(scratch))
+        passed, output = run("papermill", "in.ipynb", "out.ipynb", *options, cwd=Path(scratch))
     return passed, "" if passed else output
 
 

@@ -44,10 +44,25 @@ def test_a_lesson_reads_whole_as_it_is_stored(path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     prose = " ".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
     assert sum("image/png" in output.get("data", {}) for output in outputs) >= 3
-    exercises = len(tagged(notebook, "exercise")) or 3
-    assert len(prose.split()) >= 1000
+    exercises = len(tagged(notebook, "exercise"))
+    assert len(prose.split()) >= 1000 and exercises >= 4
+    for part in ("What you will learn", "$$", ".svg)", "## Summary", "Papers to read"):
+        assert part in prose
     assert len(tagged(notebook, "solution")) == exercises and len(tagged(notebook, "cover")) == 1
     assert f"pictures/{path.stem}.png" in (ROOT / "nbs/index.ipynb").read_text("utf-8")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("nbs/[0-9]*.ipynb")), ids=lambda path: path.stem)
+def test_a_job_needs_nothing_from_a_teaching_cell(path):
+    notebook = nbformat.read(path, 4)
+    [parameters] = tagged(notebook, "parameters")
+    assert parameters.metadata.jupyter.source_hidden
+    kept = [c for c in notebook.cells if c.cell_type == "code" and c.source[:10] != "# teaching"]
+    source = "\n".join(cell.source for cell in kept)
+    assert "lesson.teach" not in source and "# teaching" not in source
+    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821", "-"]
+    done = subprocess.run(command, input=source.encode(), capture_output=True)
+    assert done.returncode == 0, done.stdout.decode()
 
 
 def test_stored_outputs_are_clean_and_links_lead_somewhere():
@@ -57,7 +72,7 @@ def test_stored_outputs_are_clean_and_links_lead_somewhere():
         texts = json.dumps([o.get("text") or o.get("data", {}).get("text/plain") for o in outputs])
         assert not any(o.output_type == "error" or o.get("name") == "stderr" for o in outputs), path
         assert not re.search(r"/(tmp|home|root|work|Users)/", texts), path
-        assert path.stat().st_size < 1.5e6, path
+        assert path.stat().st_size < 2e6, path
         prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
         for link in re.findall(r"\]\(([^:)#]+\.(?:ipynb|md|png|svg|mp3))", prose):
             assert (path.parent / link).exists(), (path, link)

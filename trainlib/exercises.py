@@ -4,12 +4,14 @@
 __all__ = ['Case', 'check']
 
 # %% ../nbs/exercises.ipynb #43119872
+import math
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from textwrap import indent
 from typing import Any
 
+import numpy as np
 import torch
 
 # %% ../nbs/exercises.ipynb #b0c1e633
@@ -23,10 +25,18 @@ class Case:
 
 
 def _agrees(found: Any, expected: Any) -> bool:
-    if not isinstance(expected, torch.Tensor):
-        return not isinstance(found, torch.Tensor) and found == expected
-    same_shape = isinstance(found, torch.Tensor) and found.shape == expected.shape
-    return same_shape and torch.allclose(found.double(), expected.double(), atol=1e-4)
+    if isinstance(expected, torch.Tensor):
+        if not isinstance(found, torch.Tensor) or found.shape != expected.shape:
+            return False
+        return torch.allclose(found.cpu().double(), expected.cpu().double(), atol=1e-4)
+    if isinstance(expected, tuple | list):
+        same_length = isinstance(found, tuple | list) and len(found) == len(expected)
+        return same_length and all(map(_agrees, found, expected))
+    if isinstance(found, torch.Tensor | np.ndarray | np.generic):
+        found = found.tolist()  # a number, if it has no dimensions
+    if isinstance(expected, float) and isinstance(found, float | int):
+        return math.isclose(found, expected, rel_tol=1e-5, abs_tol=1e-4)
+    return found == expected
 
 
 def _show(title: str, *values: Any) -> None:

@@ -35,7 +35,7 @@ def overruled(training: Training) -> dict[str, Any]:
             notice(f"{name} {asked} {outcome}.")
     # The hardware has given its own notice.
     return found | (
-        {} if config.precision == "auto" else {"precision": training.hardware.precision}
+        {} if config.precision in ("auto", "native") else {"precision": training.hardware.precision}
     )
 
 # %% ../../nbs/core/advice.ipynb #afd2e455

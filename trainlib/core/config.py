@@ -124,7 +124,9 @@ class TrainConfig:
     max_skipped: PositiveInt = option(50, "non-finite updates in a row that end a run", free=True)
 
     device: str = option("auto", "auto, cpu, cuda, cuda:N or mps", free=True)
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "of the forward pass")
+    precision: Literal["auto", "native", "fp32", "bf16", "fp16"] = option(
+        "auto", "of the forward pass; native is auto, but bf16 on a CPU with instructions for it"
+    )
     compile: bool = option(False, "use torch.compile on CUDA", free=True)
     cuda_graphs: bool = option(False, "record each batch shape's kernels and replay", free=True)
     gradient_checkpointing: bool = option(False, "recompute activations to save memory", free=True)

@@ -59,6 +59,10 @@ def is_modern_gpu(device: torch.device) -> bool:
 
 # %% ../../nbs/core/hardware.ipynb #3638f25f
 def _pick_precision(wanted: str, device: torch.device, fp16_problem: str | None) -> str:
+    if wanted == "native":  # emulated bf16 is many times slower than fp32
+        wanted = (
+            "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "auto"
+        )
     if device.type != "cuda":
         if wanted == "fp16" or (wanted == "bf16" and device.type == "mps"):
             notice(f"{wanted} training needs CUDA: using fp32.")

@@ -13,7 +13,9 @@ from tempfile import mkdtemp
 from typing import Any
 
 from .config import coerce
-from .errors import UserError, unknown
+from .errors import UserError, say, unknown
+from .files import _expanded
+from .runs import read_record
 
 # %% ../../nbs/core/lessons.ipynb #7b659a7c
 @dataclass(frozen=True)
@@ -36,8 +38,34 @@ def assigned_names(source: str) -> list[str]:
     return [target.id for target in targets if isinstance(target, ast.Name)]
 
 
-def read_parameters(namespace: dict[str, Any]) -> Lesson:
-    """Call with `globals()`, in the cell after the parameters."""
+def _skip_if_teaching(lines: list[str]) -> list[str]:
+    return [] if lines and lines[0].startswith("# teaching") else lines
+
+
+def _choose_cells(shell: Any, teach: bool) -> None:
+    steps = shell.input_transformers_cleanup
+    steps[:] = [step for step in steps if step is not _skip_if_teaching]
+    if not teach:
+        steps.append(_skip_if_teaching)
+        say("Cells that begin with `# teaching` are skipped. Set `teach` to True to run them.")
+
+
+def _sample(given: dict[str, Any], sample_set: str) -> dict[str, Any]:
+    """The lesson's own sample, unless the user has named data or a run that has its own."""
+    if given.keys() & {"data_path", "val_path", "sample_set"}:
+        return {}
+    for name in ("resume", "save_dir"):
+        if name in given:
+            path = _expanded(str(given[name]))
+            run = path.parents[1] if path.parent.name == "checkpoints" else path
+            if (run / "config.json").exists():
+                stored = read_record(run)["config"].get("sample_set")
+                return {"sample_set": stored} if stored else {}
+    return {"sample_set": sample_set}
+
+
+def read_parameters(namespace: dict[str, Any], sample_set: str | None = None) -> Lesson:
+    """Call with `globals()`, in the cell after the parameters. `sample_set` is a default."""
     declared: list[str] = []
     for source in namespace["In"]:
         names = assigned_names(source)
@@ -53,6 +81,10 @@ def read_parameters(namespace: dict[str, Any]) -> Lesson:
             declared = names
     given = {name: namespace[name] for name in declared if namespace[name] is not None}
     teach = coerce("teach", given.pop("teach", "data_path" not in given), bool)
+    if sample_set:
+        given |= _sample(given, sample_set)
+    if "get_ipython" in namespace:
+        _choose_cells(namespace["get_ipython"](), teach)
     scratch = Path(mkdtemp(prefix="trainlib-"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     return Lesson(given, teach, given.get("preset") == "smoke", scratch)
