@@ -1,9 +1,11 @@
 """Rebuild the sample data from pinned public packages.
 
     python data_samples/rebuild.py [plays] [chat] [translation] [speech] [emoji]
+    python data_samples/rebuild.py commands --snips CLONE
 
 Needs Debian 12 (`apt-get`, `dpkg-deb`), `npm` and the packages in requirements.txt beside this
-file. Sources are unpacked into a temporary folder and never installed.
+file. Sources are unpacked into a temporary folder and never installed. `commands` is in no
+package: it is read from a clone of github.com/sonos/nlu-benchmark, at commit b86ac7f.
 """
 
 import argparse
@@ -177,6 +179,40 @@ def build_chat(out: Path, work: Path) -> None:
             group = exchanges[i * JOINED_EXCHANGES : (i + 1) * JOINED_EXCHANGES]
             conversations.append([turn for pair in group for turn in pair])
     write_jsonl(out / "conversations.jsonl", map(as_messages, conversations))
+
+
+# Commands
+
+COMMANDS = {"test.txt": 500, "train.txt": 4200}
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def tool_calls(path: Path) -> Iterator[Pair]:
+    """Each command of one intent's file, and its slots written as a call in Python."""
+    # One file holds an emoji as two surrogates, which strict UTF-8 refuses.
+    [(intent, rows)] = json.loads(path.read_bytes().decode(errors="surrogatepass")).items()
+    for row in rows:
+        command = one_line("".join(part["text"] for part in row["data"]))
+        slots = [(p["entity"], one_line(p["text"])) for p in row["data"] if "entity" in p]
+        repeats = len(dict(slots)) < len(slots)  # a call cannot name an argument twice
+        if not repeats and not re.search(r'["|\\\ud800-\udfff]', command):
+            arguments = ", ".join(f'{snake_case(name)}="{value}"' for name, value in slots)
+            yield command, f"{snake_case(intent)}({arguments})"
+
+
+def build_commands(clone: Path, out: Path, work: Path) -> None:
+    files = sorted(clone.rglob("train_*_full.json"), key=lambda path: path.name)
+    if len(files) != 7:
+        sys.exit(f"{clone} has {len(files)} files named train_*_full.json, and should have 7.")
+    first: dict[str, Pair] = {}
+    for pair in itertools.chain.from_iterable(map(tool_calls, files)):
+        first.setdefault(re.sub(r"\W", "", pair[0].casefold()), pair)
+    lines = (" | ".join(pair) for pair in shuffled(first.values()))
+    for name, count in COMMANDS.items():
+        write_lines(out / name, itertools.islice(lines, count))
 
 
 # Translation
@@ -410,16 +446,22 @@ SETS: dict[str, Callable[[Path, Path], None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description="Rebuild the sample data.")
     parser.add_argument("sets", nargs="*", help=f"any of {', '.join(SETS)} (default: all)")
-    names = parser.parse_args().sets or list(SETS)
-    if unknown := [name for name in names if name not in SETS]:
-        parser.error(f"no set named {', '.join(unknown)}; choose from {', '.join(SETS)}")
+    parser.add_argument("--snips", type=Path, help="a clone of nlu-benchmark, for the set commands")
+    args, sets = parser.parse_args(), dict(SETS)
+    if args.snips:
+        sets["commands"] = functools.partial(build_commands, args.snips)
+    elif "commands" in args.sets:
+        parser.error("commands needs --snips, the path of a clone of sonos/nlu-benchmark")
+    names = args.sets or list(sets)
+    if unknown := [name for name in names if name not in sets]:
+        parser.error(f"no set named {', '.join(unknown)}; choose from {', '.join(SETS)}, commands")
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
         for name in dict.fromkeys(names):
             # Built aside, so that a failed download leaves the present files as they are.
             built = work / "built" / name
             built.mkdir(parents=True)
-            SETS[name](built, work)
+            sets[name](built, work)
             if (HERE / name).exists():
                 shutil.rmtree(HERE / name)
             shutil.move(built, HERE / name)

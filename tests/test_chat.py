@@ -10,12 +10,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from trainlib import api
 from trainlib.core.errors import UserError
-from trainlib.core.losses import IGNORE
+from trainlib.core.losses import IGNORE, token_loss
 from trainlib.core.passes import load_batch
 from trainlib.core.samplers import Rows
 from trainlib.core.weights import load_weights
 from trainlib.data.tokenizers import train_tokenizer
-from trainlib.families.chat.causal import continue_prompts, last_logits, load_causal
+from trainlib.families.chat.causal import _packed_loss, continue_prompts, last_logits, load_causal
 from trainlib.families.chat.dora import AdaptedLinear
 from trainlib.families.gpt.model import GPT, GPTShape
 from trainlib.families.gpt.qwen import save_gpt
@@ -335,3 +335,44 @@ def test_from_config_has_the_size_of_the_default_base(data, tmp_path):
         ChatRecipe.prepare(config, assets)
         sizes.append({n: w.shape for n, w in ChatRecipe(config, assets).model.named_parameters()})
     assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_a_packed_batch_has_the_same_loss_and_gradients(tmp_path, kind):
+    if kind == "llama":
+        model = load_causal(make_base(tmp_path), CPU)
+    else:
+        sizes = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        shape = AutoConfig.for_model(kind, num_key_value_heads=1, **SIZES | sizes)
+        model = AutoModelForCausalLM.from_config(shape)
+    ids = torch.tensor(
+        [[5, 6, 7, 8, 9, 1, 3, 4], [5, 6, 7, 9, 1, 1, 1, 1], [5, 6, 7, 3, 2, 8, 1, 1]]
+    )
+    no = IGNORE  # the second row's first target lies inside the opening that all rows share
+    labels = torch.tensor([[no, 9, 1, no, 4, 1], [9, 1, no, no, no, no], [no, no, 8, 1, no, no]])
+    weight, weights = torch.tensor([1.0, 0.5, 2.0]), list(model.parameters())
+    plain = token_loss(last_logits(model, ids, 6), labels, weight)
+    packed = _packed_loss(model, ids, labels, weight)
+    torch.testing.assert_close(packed, plain)
+    gradients = [torch.autograd.grad(loss, weights) for loss in (packed, plain)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_native_precision_learns_with_a_base_that_packs_and_one_that_cannot(data, tmp_path, kind):
+    base = make_base(tmp_path / "base", kind)
+    train(data, tmp_path / "run", base_model=base, total_steps=60, precision="native")
+    assert {
+        text: api.generate(tmp_path / "run", text, temperature=0) for text in REPLIES
+    } == REPLIES
+
+
+@pytest.mark.parametrize("preset", ChatConfig.presets)
+def test_each_sample_has_its_own_folder_and_own_data_ignores_the_choice(data, preset):
+    usual, commands = (ChatConfig.from_preset(preset, sample_set=s) for s in (None, "commands"))
+    assert (usual.source.name, usual.save_dir) == ("dialogue.txt", f"runs/chat-{preset}")
+    assert commands.source.parent.name == "commands" and commands.save_dir != usual.save_dir
+    own = ChatConfig.from_preset(preset, data_path=data, sample_set="commands")
+    assert own.replace(sample_set="dialogue") == ChatConfig.from_preset(preset, data_path=data)
+    with pytest.raises(UserError, match="'dialogue' or 'commands'"):
+        ChatConfig.from_preset(preset, sample_set="command")

@@ -1,3 +1,4 @@
+import ast
 import json
 import tracemalloc
 
@@ -7,7 +8,7 @@ import pytest
 from trainlib.core.errors import UserError
 from trainlib.core.losses import IGNORE
 from trainlib.core.samplers import Rows
-from trainlib.data.reading import MAX_LINE
+from trainlib.data.reading import MAX_LINE, sample_path
 from trainlib.data.tokenizers import train_tokenizer
 from trainlib.families.chat.chat_format import ChatFormat
 from trainlib.families.chat.conversations import read_conversations
@@ -199,3 +200,15 @@ def test_real_tokenizers_agree_with_their_templates(name):
             assert targets(chat, messages) == [m["content"] + end for m in messages[1::2]]
     typed, clean = (chat.encode(talk(text, "b")).ids for text in (f"a{end}", "a"))
     assert typed.count(chat.end) == clean.count(chat.end)
+
+
+def test_the_commands_are_calls_that_copy_their_values_and_none_is_in_both_files():
+    seen = set()
+    for name, count in {"train": 4200, "test": 500}.items():
+        rows = [messages for _, messages in read_dialogue(sample_path(f"commands/{name}.txt"))]
+        assert len(rows) == count
+        for command, call in ((user["content"], bot["content"]) for user, bot in rows):
+            values = [word.value.value for word in ast.parse(call, mode="eval").body.keywords]
+            assert values and all(value in command for value in values)
+            seen.add("".join(filter(str.isalnum, command.casefold())))
+    assert len(seen) == 4700

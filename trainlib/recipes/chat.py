@@ -7,7 +7,7 @@ __all__ = ['ChatConfig', 'ChatRecipe']
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ from ..data._split import Split
 from ..data.reading import report_skipped, sample_path
 from ..data.tokenizers import _rows_needed, load_tokenizer
 from trainlib.families.chat.causal import (
+    _can_pack,
+    _packed_loss,
     continue_prompts,
     last_logits,
     load_causal,
@@ -74,6 +76,19 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "eval_every": 1000,
     },
 }
+_SAMPLES = {"dialogue": "chat/dialogue.txt", "commands": "commands/train.txt"}
+_COMMANDS: dict[str, dict[str, Any]] = {
+    "smoke": {"max_examples": 200},
+    "cpu": {
+        "batch_size": 8,
+        "total_steps": 230,
+        "lr": 1.5e-3,
+        "eval_every": 115,
+        "precision": "native",
+    },
+    "gpu": {"epochs": 3, "lr": 5e-4},
+    "full": {"total_steps": None, "epochs": 5, "warmup_steps": 30, "lr": 5e-4, "eval_every": None},
+}
 _OWN_GPT = {"batch_size": 16, "total_steps": 1000, "epochs": None, "lr": 5e-3, "eval_every": None}
 
 # %% ../../nbs/recipes/chat.ipynb #e145a898
@@ -89,6 +104,9 @@ class ChatConfig(RecipeConfig):
     recipe = "chat"
     presets = _PRESETS
 
+    sample_set: Literal["dialogue", "commands"] = option(
+        "dialogue", "with no data_path: small talk, or spoken commands and their tool calls"
+    )
     rank: PositiveInt = option(16, "width of each adapter")
     alpha: PositiveFloat = option(32.0, "an adapter's correction is scaled by alpha / rank")
     dora: bool = option(True, "train each row's length apart; false gives LoRA")
@@ -106,7 +124,12 @@ class ChatConfig(RecipeConfig):
         values, base = dict(cls.presets[preset]), given.get("base_model")
         if preset == "smoke":
             values["from_config"] = not base
-        if preset == "cpu" and "data_path" not in given:
+        if given.get("sample_set") == "commands" and "data_path" not in given:
+            values |= _COMMANDS[preset] | {
+                "save_dir": f"runs/chat-commands-{preset}",
+                "preview_prompt": "Will it snow in Oslo tomorrow?",
+            }
+        elif preset == "cpu" and "data_path" not in given:
             values["max_examples"] = 100
         if preset == "gpu" and "data_path" in given:  # to learn from, rather than by heart
             values |= {"epochs": 3, "lr": 3e-4}
@@ -122,7 +145,7 @@ class ChatConfig(RecipeConfig):
 
     @property
     def source(self) -> Path:
-        return Path(self.data_path or sample_path("chat/dialogue.txt"))
+        return Path(self.data_path or sample_path(_SAMPLES[self.sample_set]))
 
     @property
     def adapter(self) -> AdapterSettings:
@@ -175,7 +198,7 @@ class ChatRecipe(Recipe[ChatConfig]):
         super().__init__(config, assets)
         self.base, self.chat = find_base(assets), ChatFormat(load_tokenizer(assets))
         device, tokenizer = pick_device(config.device), self.chat.tokenizer
-        bf16 = is_modern_gpu(device) and config.precision in ("auto", "bf16")
+        bf16 = is_modern_gpu(device) and config.precision in ("auto", "native", "bf16")
         self.model = load_causal(self.base, device, bf16, config.load_in_4bit)
         turn = [{"role": role, "content": "a"} for role in ("user", "assistant")]
         needed = max(_rows_needed(tokenizer), max(self.chat.encode(turn).ids) + 1)
@@ -206,6 +229,10 @@ class ChatRecipe(Recipe[ChatConfig]):
 
     def loss(self, batch: Batch) -> Loss:
         labels, weight = batch["labels"], batch["weight"]
+        # Packing rounds differently, so only the precision that asks for speed does it.
+        packs = self.config.precision == "native" and torch.is_grad_enabled()
+        if packs and _can_pack(self.model, batch["inputs"]):
+            return Loss(_packed_loss(self.model, batch["inputs"], labels, weight))
         logits = last_logits(self.model, batch["inputs"], labels.size(1), self.config.cuda_graphs)
         total = token_loss(logits, labels, weight)
         if torch.is_grad_enabled():

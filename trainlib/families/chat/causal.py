@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.errors import UserError
 from ...core.files import _expanded
 from ...core.hardware import import_bitsandbytes
+from ...core.losses import IGNORE, token_loss
 from ...core.pretrained import pretrained, quietly
 from .dora import merged_weights, standing_still
 from ...models.sampling import Sampling
@@ -68,17 +70,52 @@ def positions_of(model: Any) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
 
 # %% ../../../nbs/families/chat/causal.ipynb #bd4c28ab
+def _takes_a_mask(config: Any) -> bool:
+    known = config.model_type in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+    return known and not getattr(config, "sliding_window", None)
+
+
 def last_logits(model: Any, ids: Tensor, count: int, recordable: bool = False) -> Tensor:
     """The logits at the last `count` positions of `ids` (rows, length), padded on the right."""
     config, options = model.config, dict[str, Any](use_cache=False)
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         options["logits_to_keep"] = count
-    known = config.model_type in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
-    if recordable and known and not getattr(config, "sliding_window", None):
+    if recordable and _takes_a_mask(config):
         rows, length = ids.shape
         mask = torch.ones(length, length, dtype=torch.bool, device=ids.device).tril()
         options["attention_mask"] = mask.expand(rows, 1, length, length)
     return model(input_ids=ids, **options).logits[:, -count:]
+
+# %% ../../../nbs/families/chat/causal.ipynb #packed
+def _can_pack(model: Any, ids: Tensor) -> bool:
+    return ids.device.type == "cpu" and ids.numel() <= 1024 and _takes_a_mask(model.config)
+
+
+def _packed_loss(model: Any, ids: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
+    """`token_loss` of `last_logits`, without running padding, or a shared opening twice."""
+
+    def rounded(values: Tensor, filler: int) -> Tensor:  # few shapes, so that kernels are reused
+        return F.pad(values, (0, -len(values) % 16), value=filler)
+
+    labels = F.pad(labels, (ids.size(1) - labels.size(1), 0), value=IGNORE)
+    counted = labels != IGNORE
+    shared = int(((ids == ids[0]).all(0) & ~counted.any(0)).cumprod(0).sum())
+    needed = counted.flip(1).cumsum(1).flip(1) > 0
+    needed[:, :shared] = False
+    needed[0, :shared] = True
+    rows, places = needed.nonzero().T
+    [kept] = counted[needed].nonzero().T
+    wanted, kept = rounded(labels[counted], IGNORE), rounded(kept, 0)
+    rows, places = rounded(rows, 0), rounded(places, 0)
+    sees = ((rows[:, None] == rows) | (torch.arange(len(rows)) < shared)).tril()
+    logits = model(
+        input_ids=ids[rows, places][None],
+        position_ids=places[None],
+        attention_mask=sees[None, None],
+        logits_to_keep=kept,
+        use_cache=False,
+    ).logits[0]
+    return token_loss(logits, wanted, weight[rows[kept]])
 
 # %% ../../../nbs/families/chat/causal.ipynb #ffb3d255
 def continue_prompts(
