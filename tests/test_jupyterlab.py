@@ -57,6 +57,8 @@ def lab(tmp_path, tmp_path_factory):
     """The address of a JupyterLab on loopback that serves tmp_path, and its token."""
     home, token = tmp_path_factory.mktemp("jupyter"), secrets.token_hex()
     env = os.environ | {f"JUPYTER_{n}_DIR": str(home) for n in ("CONFIG", "DATA", "RUNTIME")}
+    # As after a fresh install, no module is compiled yet and matplotlib has no list of fonts.
+    env |= {"PYTHONPYCACHEPREFIX": str(home / "compiled"), "MPLCONFIGDIR": str(home / "matplotlib")}
     options = [
         *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
         "--LabApp.news_url=",
@@ -73,13 +75,13 @@ def lab(tmp_path, tmp_path_factory):
         server.wait(60)
 
 
-def copy_lesson(target):
+def copy_lesson(target, parameters):
     notebook = nbformat.read(ROOT / "nbs/01_training_loop.ipynb", 4)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = []
         if "parameters" in cell.metadata.get("tags", []):
-            cell.source += "".join(f"\n{name} = {value!r}" for name, value in PARAMETERS.items())
+            cell.source += "".join(f"\n{name} = {value!r}" for name, value in parameters.items())
     nbformat.write(notebook, target)
 
 
@@ -98,8 +100,8 @@ def train_and_interrupt(page, run):
     running = page.locator(".jp-CodeCell:has(.jp-InputPrompt:text-is('[*]:'))").first
     running.scroll_into_view_if_needed()
     plot = running.locator(".jp-RenderedImage img")
-    first = plot.get_attribute("src")
-    until("the plot to change", lambda: plot.get_attribute("src") != first)
+    seen = {plot.get_attribute("src")}
+    until("three more plots", lambda: seen.add(plot.get_attribute("src")) or len(seen) > 3, 10)
     assert plot.count() == 1 and plot.is_visible()
 
     choose(page, "Kernel", "Interrupt Kernel")
@@ -112,7 +114,7 @@ def train_and_interrupt(page, run):
 @pytest.mark.slow
 def test_lesson_01_plots_live_stops_and_continues(page, lab, tmp_path):
     (address, token), run = lab, tmp_path / "run"
-    copy_lesson(tmp_path / "lesson.ipynb")
+    copy_lesson(tmp_path / "lesson.ipynb", PARAMETERS)
     page.goto(f"{address}/lab/tree/lesson.ipynb?token={token}")
     page.locator(".jp-StatusBar-TextItem", has_text="| Idle").wait_for()
 
@@ -121,3 +123,23 @@ def test_lesson_01_plots_live_stops_and_continues(page, lab, tmp_path):
     assert len(after) > len(before) and after[: len(before)] == before
     outputs = "\n".join(page.locator(".jp-OutputArea-output").all_text_contents())
     assert f"continuing from step {len(before)}" in outputs.replace(",", "")
+
+
+@pytest.mark.slow
+def test_lesson_01_runs_whole_with_no_warning(page, lab, tmp_path):
+    (address, token), file = lab, tmp_path / "lesson.ipynb"
+    copy_lesson(file, {"device": "cpu"})
+    page.goto(f"{address}/lab/tree/lesson.ipynb?token={token}")
+    page.locator(".jp-StatusBar-TextItem", has_text="| Idle").wait_for()
+    assert not page.get_by_text("save_dir = None").is_visible()  # the settings are folded
+    choose(page, "Run", "Run All Cells")
+
+    def finished():
+        page.keyboard.press("Control+s")
+        time.sleep(2)
+        cells = [cell for cell in nbformat.read(file, 4).cells if cell.cell_type == "code"]
+        outputs = [output for cell in cells for output in cell.outputs]
+        assert [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"] == []
+        return cells[-1].outputs and outputs
+
+    assert until("the last cell", finished, 600)[-1].text.endswith("Correct.\n")

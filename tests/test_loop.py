@@ -197,6 +197,13 @@ def test_precision_follows_the_card(monkeypatch, capsys, capability, wanted, pro
     assert ("note:" in capsys.readouterr().out) == (capability == 7 or problem is not None)
 
 
+@pytest.mark.parametrize(("built_for_it", "expected"), [(True, "bf16"), (False, "fp32")])
+def test_native_precision_follows_the_processor(monkeypatch, built_for_it, expected):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: built_for_it)
+    assert _pick_precision("native", torch.device("cpu"), None) == expected
+    assert _pick_precision("auto", torch.device("cpu"), None) == "fp32"
+
+
 def test_targets_that_would_broadcast_and_a_second_weight_are_refused(tmp_path):
     task, inputs = Supervised(nn.Linear(1, 1), nn.functional.mse_loss), torch.ones(4, 1)
     config = TrainConfig(save_dir=tmp_path, progress=False)

@@ -65,6 +65,14 @@ def test_a_job_needs_nothing_from_a_teaching_cell(path):
     assert done.returncode == 0, done.stdout.decode()
 
 
+def test_lesson_01_quotes_the_trainer_as_it_is():
+    [table] = [cell.source for cell in nbformat.read(LESSONS[0], 4).cells if cell.id == "beside"]
+    quotes = re.findall("`(.+?)`", "".join(re.findall(r"(?m)^\|.*", table)))
+    files = (ROOT / f"trainlib/core/{name}.py" for name in ("trainer", "passes"))
+    source = "".join(file.read_text("utf-8") for file in files)
+    assert len(quotes) > 10 and [quote for quote in quotes if quote not in source] == []
+
+
 def test_stored_outputs_are_clean_and_links_lead_somewhere():
     for path in NOTEBOOKS:
         cells = nbformat.read(path, 4).cells

@@ -130,6 +130,7 @@ class LivePlot(Reporter):
 
     def start(self, run: RunInfo) -> None:
         self.folder, self.slot, self.due = run.config.save_dir, _Slot(), 0.0
+        self._drawings, self._quickest = 0, 1.0
 
     def update(self, row: Row, pace: Pace) -> None:
         if time.monotonic() > self.due:
@@ -138,7 +139,9 @@ class LivePlot(Reporter):
     def _draw(self) -> None:
         began = time.monotonic()
         self.slot.show(_picture(self.folder))
-        self.due = time.monotonic() + max(1.0, 30 * min(time.monotonic() - began, 1.0))
+        self._drawings += 1
+        self._quickest = min(self._quickest, time.monotonic() - began)  # the first loads fonts
+        self.due = time.monotonic() + max(1.0, min(self._drawings / 3, 30 * self._quickest))
 
     def preview(self, step: int, files: Sequence[Path]) -> None:
         from IPython.display import Audio, Image, display
