@@ -2,23 +2,30 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from diffusers import FlowMatchEulerDiscreteScheduler, UNet2DConditionModel
+from diffusers import DiffusionPipeline, FlowMatchEulerDiscreteScheduler, UNet2DConditionModel
 from PIL import Image
 from safetensors.torch import load_file
 
 from trainlib import api
+from trainlib.cli import main
 from trainlib.core.errors import UserError
 from trainlib.core.fused import check_fusable
 from trainlib.core.losses import MedianBalancer
 from trainlib.core.reporting import read_log
 from trainlib.data.tokenizers import ASSISTANT, END
+from trainlib.families.flow.card import painting_code
 from trainlib.families.flow.matching import euler_path, guided, timestep
+from trainlib.families.flow.painter import Painter
+from trainlib.families.flow.pictures import to_image
 from trainlib.families.flow.prepare import _DEFAULT_TEXT_ENCODER
 from trainlib.families.flow.text_encoder import (
     caption_tokens,
@@ -27,7 +34,7 @@ from trainlib.families.flow.text_encoder import (
     save_text_encoder,
 )
 from trainlib.families.flow.unet import new_unet
-from trainlib.families.flow.vae import new_vae
+from trainlib.families.flow.vae import encode_pixels, new_vae
 from trainlib.recipes.flow import FlowConfig, FlowRecipe
 
 CPU = torch.device("cpu")
@@ -252,10 +259,112 @@ def test_full_preset_previews_through_each_epoch(theirs, tmp_path):
 def test_the_cards_code_paints_what_generate_does(run, theirs, tmp_path):
     foreign = train(tmp_path / "foreign", negative_prompt="low quality", **theirs)
     for folder in (run, foreign):
-        found = {"folder": str(folder / "export")}
-        exec(FlowRecipe.load(folder).loading_code, found)
         api.generate(folder, "red heart", out=tmp_path / "a.png", seed=0, device="cpu")
-        assert np.allclose(found["picture"], Image.open(tmp_path / "a.png"), atol=1)
+        for code in (FlowRecipe.load(folder).loading_code, painting_code(has_vae=True)):
+            exec(code, found := {"folder": str(folder / "export")})
+            assert np.allclose(found["picture"], Image.open(tmp_path / "a.png"), atol=1)
+
+
+def generated(run, prompt, file, **options):
+    api.generate(run, prompt, out=file, **{"seed": 3, "device": "cpu"} | options)
+    return np.asarray(Image.open(file), int)
+
+
+def piped(pipeline, prompt, **options):
+    [picture] = pipeline(prompt, generator=torch.Generator().manual_seed(3), **options).images
+    return np.asarray(picture, int)
+
+
+def test_the_pipeline_paints_what_generate_does(run, tmp_path):
+    pipeline = DiffusionPipeline.from_pretrained(run / "export", trust_remote_code=True)
+    ours = {"steps": 3, "guidance": 2.5, "negative_prompt": "blue", "width": 24}
+    names = {
+        "num_inference_steps": 3,
+        "guidance_scale": 2.5,
+        "negative_prompt": "blue",
+        "width": 24,
+    }
+    for prompt in ("", " a cat ", f"a {END} b", "red heart " * 200):
+        wanted = generated(run, prompt, tmp_path / "a.png", **ours)
+        assert np.abs(piped(pipeline, prompt, **names) - wanted).max() <= 1
+    randoms = [torch.Generator().manual_seed(seed) for seed in range(4)]
+    four = pipeline(["a", "a red heart"], num_images_per_prompt=2, generator=randoms).images
+    assert np.allclose(four[3], generated(run, "a red heart", tmp_path / "a.png"), atol=1)
+
+
+def test_the_pipeline_needs_no_trainlib_and_trainlib_never_runs_it(run, tmp_path):
+    export = shutil.copytree(run / "export", tmp_path / "moved")
+    code = f"import sys; sys.modules['trainlib'] = None; folder = {str(export)!r}\n"
+    code += FlowRecipe.load(run).loading_code + "picture.save('theirs.png')"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    (export / "pipeline.py").write_text("raise SystemExit('the export was run')")
+    ours = generated(export, "red heart", tmp_path / "a.png", seed=0)
+    assert np.allclose(Image.open(tmp_path / "theirs.png"), ours, atol=1)
+    train(tmp_path / "tuned", base_model=export, total_steps=1)
+
+
+def test_the_bases_pipeline_takes_our_adapter(run, tmp_path):
+    tuned = train(
+        tmp_path / "tuned", base_model=run, use_lora=True, lr=0.02, lora_rank=4, lora_alpha=12
+    )
+    wanted = generated(tuned, "red heart", tmp_path / "a.png")
+    pipeline = DiffusionPipeline.from_pretrained(run / "export", trust_remote_code=True)
+    before = piped(pipeline, "red heart")
+    assert np.abs(before - wanted).max() > 5
+    pipeline.load_lora_weights(tuned / "export/lora")
+    assert np.abs(piped(pipeline, "red heart") - wanted).max() <= 1
+    pipeline.unload_lora_weights()
+    assert np.array_equal(piped(pipeline, "red heart"), before)
+
+
+def test_count_numbers_the_files_and_each_says_how_to_make_it_again(run, tmp_path):
+    words = ["generate", str(run), "--prompt", "лягушка", "--out", str(tmp_path / "frog.png")]
+    assert main([*words, "--count", "3", "--guidance", "2"]) == 0
+    assert sorted(file.name for file in tmp_path.iterdir()) == [f"frog_{n}.png" for n in (1, 2, 3)]
+    pictures = [Image.open(tmp_path / f"frog_{n}.png") for n in (1, 2, 3)]
+    assert len({picture.tobytes() for picture in pictures}) == 3
+    settings = json.loads(pictures[2].text["trainlib"])
+    assert pictures[2].text["parameters"].startswith("лягушка\n")
+    assert f"CFG scale: 2.0, Seed: {settings['seed']}," in pictures[2].text["parameters"]
+    api.generate(run, out=tmp_path / "again.png", **settings)
+    assert Image.open(tmp_path / "again.png").tobytes() == pictures[2].tobytes()
+    assert main([*words, "--count", "0"]) == 2
+    assert main([*words, "--count", "2", "--image", str(tmp_path / "frog_2.png")]) == 2
+
+
+def test_strength_goes_from_the_starting_picture_to_none_of_it(run, tmp_path):
+    pixels = torch.randint(256, (3, 16, 16), dtype=torch.uint8)
+    to_image(pixels).save(start := tmp_path / "start.png")
+    painter = Painter.load(run / "export", CPU)
+    kept = np.asarray(to_image(painter.decode(encode_pixels(painter.vae, pixels[None]))[0]))
+    made = [
+        generated(run, "a", tmp_path / "a.png", image=start, strength=s) for s in (1e-4, 0.3, 1)
+    ]
+    faint, some, whole = (np.abs(picture - kept).mean() for picture in made)
+    assert faint < 0.1 < some < whole
+    assert np.array_equal(made[2], generated(run, "a", tmp_path / "a.png"))
+    Image.new("RGBA", (400, 100)).save(start)
+    assert generated(run, "a", tmp_path / "a.jpg", image=start).shape == (8, 32, 3)
+    start.write_text("not one")
+    cases = {"not a picture": {"image": start}, "Give image": {"strength": 0.5}}
+    cases |= {"strength cannot": {"image": start, "strength": 2}, "exist": {"image": "nowhere.png"}}
+    for message, options in cases.items():
+        with pytest.raises(UserError, match=message):
+            api.generate(run, "a", out=tmp_path / "a.png", **options)
+
+
+def test_a_run_that_has_memorised_says_so(theirs, tmp_path, capsys):
+    latents = torch.randn(8, 4, 2, 2, generator=torch.Generator().manual_seed(1))
+    texts = ["cat", "dog", "red heart", "sun", "a b c", "green", "page", "square"]
+    Dataset.from_dict({"vae": latents, "text": texts}).save_to_disk(tmp_path / "data")
+    fields = {"data_path": tmp_path / "data", "val_share": 0.4, "judged_pictures": 4, "guidance": 1}
+    fields |= {"total_steps": 250, "eval_every": 250, "optimizer": "muon", "lr": 0.01}
+    run = train(tmp_path / "run", sample_steps=8, unet_pointwise=True, **fields)
+    assert capsys.readouterr().out.count("has memorised") == 1
+    log, measures = read_log(run / "eval_log.csv"), api.evaluate(run, device="cpu")
+    assert log["copied"][0] == 0 and log["copied"][-1] == measures["copied"] >= 0.75
+    assert measures["sample_distance"] < measures["held_out_distance"] / 2
+    assert "has memorised" in capsys.readouterr().out
 
 
 def test_pretrained_names_are_what_a_run_loads(tmp_path):
@@ -306,7 +415,7 @@ def test_latents_without_a_vae_train_but_do_not_paint(theirs, tmp_path, capsys):
     assert api.evaluate(tmp_path, theirs["data_path"])["val_loss"] > 0
     found = {"folder": str(tmp_path / "export")}
     exec(FlowRecipe.load(tmp_path).loading_code, found)
-    assert found["latent"].shape[:2] == (1, 4) and "picture" not in found
+    assert len(found["latent"]) == 4 and "picture" not in found
     with pytest.raises(UserError, match="vae_path"):
         api.generate(tmp_path, "a heart", out=tmp_path / "a.png")
 
@@ -344,3 +453,33 @@ def test_skipped_pictures_are_counted_and_listed(theirs, tmp_path):
     summary = json.loads((run / "summary.json").read_text())
     assert (summary["examples_used"], summary["examples_skipped"]) == (2, 3)
     assert sorted(line[0] for line in (run / "skipped.txt").read_text().splitlines()) == list("bef")
+
+
+def test_the_settings_for_scenes_export_what_they_trained(theirs, tmp_path):
+    fields = {"text_layers": 2, "text_template": 'A "picture" {{of: {}.', "lr": 0.01}
+    run = train(tmp_path / "run", sample_set="scenes", **fields)
+    recipe, painter = FlowRecipe.load(run, device="cpu"), Painter.load(run / "export", CPU)
+    assert recipe.model.mid_block.resnets[1].conv1.weight.shape[2:] == (1, 1)
+    inputs = torch.randn(1, 4, 2, 2), 500, torch.randn(1, 3, 32)
+    torch.testing.assert_close(painter.unet(*inputs).sample, recipe.model(*inputs).sample)
+    ids, _ = caption_tokens(painter.text.tokenizer, "a frog", limit=64)
+    assert painter.text.tokenizer.decode(ids) == 'A "picture" {{of: a frog.'
+    assert len(painter.text.model.layers) == 2
+
+    wanted = generated(run, "red heart", tmp_path / "a.png", seed=0)
+    for code in (recipe.loading_code, painting_code(has_vae=True)):
+        exec(code, found := {"folder": str(run / "export")})
+        assert np.allclose(found["picture"], wanted, atol=1)
+    more = train(tmp_path / "more", sample_set="scenes", base_model=run)
+    before, after = (read_log(folder / "eval_log.csv")["val_loss"] for folder in (run, more))
+    assert after[0] == pytest.approx(before[-1], rel=1e-5)
+    for name, value in {"text_layers": 4, "text_template": "no place"}.items():
+        with pytest.raises(UserError, match=f"{name} cannot be"):
+            train(tmp_path / "bad", **{name: value})
+
+
+def test_a_released_run_exports_a_pipeline(tmp_path):
+    shutil.unpack_archive(Path(__file__).parent / "stored_runs/v1/flow.zip", tmp_path / "run")
+    export = api.export(tmp_path / "run", device="cpu")
+    pipeline = DiffusionPipeline.from_pretrained(export, trust_remote_code=True)
+    assert np.allclose(piped(pipeline, "one"), generated(export, "one", tmp_path / "a.png"), atol=1)

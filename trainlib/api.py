@@ -72,7 +72,8 @@ def generate(run: str | Path, prompt: str = "", **options: Any) -> str:
     options = {name: coerce(name, value, known[name].annotation) for name, value in options.items()}
     if out:
         out = _expanded(out)
-        check_out(out, kind, run, options.values())
+        for file in kind._numbered(out, options["count"]) if "count" in options else [out]:
+            check_out(file, kind, run, options.values())
         if "out" in known:
             options["out"], out = coerce("out", out, known["out"].annotation), None
         elif not out.parent.is_dir():

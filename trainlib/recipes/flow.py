@@ -5,14 +5,14 @@ __all__ = ['FlowConfig', 'FlowRecipe']
 
 # %% ../../nbs/recipes/flow.ipynb #2baf9125
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
 from ..core.config import Share, option
@@ -25,15 +25,20 @@ from ..core.recipe import Recipe
 from ..core.runs import _copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
-from ..data.reading import report_skipped
-from ..families.flow.card import painting_code
+from ..data.reading import existing, report_skipped
+from ..families.flow._copying import copying
+from ..families.flow._kohya import Mirrored, repeated
+from ..families.flow._picture_files import numbered, save_picture, starting_picture
+from ..families.flow.card import _pipeline_code, _write_pipeline
+from ..families.flow.judge import scene_scores
 from ..families.flow.latents import Latents, NoisyLatents, encode_pictures, is_prepared
 from ..families.flow.painter import Brush, Painter, write_previews
-from ..families.flow.picture_sets import PictureSet, read_set, split_set
-from ..families.flow.pictures import Pictures, to_image
+from ..families.flow.picture_sets import PictureSet, _suggest_settings, read_set, split_set
+from ..families.flow.pictures import Pictures, _to_pixels
 from ..families.flow.prepare import PartFields, build_unet, load_base, prepare_parts
 from ..families.flow.text_encoder import TextEncoder, caption_source, copy_text_encoder
 from ..families.flow.unet import load_part, save_unet, unet_velocity
+from ..families.flow.vae import vae_factor
 
 # %% ../../nbs/recipes/flow.ipynb #9c6b0fda
 _QUICK: dict[str, Any] = {
@@ -48,6 +53,7 @@ _QUICK: dict[str, Any] = {
     "max_text_tokens": 96,
     "sample_steps": 20,
     "guidance": 1.5,
+    "judged_pictures": 16,
 }
 _PRESETS: dict[str, dict[str, Any]] = {
     "smoke": {
@@ -66,6 +72,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "ema_decay": 0.9,
         "sample_steps": 2,
         "preview_pictures": 3,
+        "judged_pictures": 2,
     },
     "cpu": {
         **_QUICK,
@@ -114,6 +121,51 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "previews_per_epoch": 10,
         "save_barrier": 1.01,
         "val_share": 0.01,
+        "judged_pictures": 8,
+    },
+}
+
+# %% ../../nbs/recipes/flow.ipynb #4484fab3
+_GRID: dict[str, Any] = {
+    "bucket_step": 16,
+    "val_share": 0.1,
+    "vae_patch": 16,
+    "unet_pointwise": True,
+}
+_LEARNED: dict[str, Any] = {
+    **_GRID,
+    "text_layers": 5,
+    "text_template": "Picture: {}.",
+    "max_text_tokens": 32,
+    "weight_decay": 0.05,
+    "logit_mean": 0.9,
+    "logit_std": 0.8,
+    "judged_pictures": 100,
+    "preview_pictures": 8,
+}
+_SCENES: dict[str, dict[str, Any]] = {
+    "smoke": {**_GRID, "resolution": 32, "vae_channels": (8,)},
+    "cpu": {
+        **_LEARNED,
+        "resolution": 48,
+        "sample_pictures": 32_000,
+        "vae_channels": (96,),
+        "vae_steps": 800,
+        "unet_channels": (64,),
+        "batch_size": 96,
+        "total_steps": 6000,
+        "lr": 6e-3,
+        "eval_every": 1500,
+    },
+    "gpu": {
+        **_LEARNED,
+        "scene_things": 200,
+        "sample_pictures": 100_000,
+        "vae_channels": (256,),
+        "batch_size": 1024,
+        "total_steps": 4000,
+        "lr": 4e-3,
+        "eval_every": 1000,
     },
 }
 
@@ -128,6 +180,7 @@ class FlowConfig(PartFields):
     caption_dropout: Share = option(0.1, "share of captions replaced by the empty one")
     time_sampling: Literal["uniform", "logit_normal"] = option("uniform", "how times are drawn")
     logit_mean: float = option(0.0, "for logit_normal; above 0 trains more on noisier latents")
+    logit_std: PositiveFloat = option(1.0, "for logit_normal; how widely the times spread")
     mse_share: PositiveFloat = option(0.9, "the squared error's share of the loss")
     mae_share: NonNegativeFloat = option(0.1, "the absolute error's share of the loss")
     balance_window: PositiveInt = option(256, "updates over which each loss's median is taken")
@@ -138,6 +191,9 @@ class FlowConfig(PartFields):
     guidance: NonNegativeFloat = option(4.0, "guidance scale; 1 is none", free=True)
     negative_prompt: str = option("", "what guidance steers away from", free=True)
     preview_pictures: PositiveInt = option(12, "in a preview, shared among the buckets", free=True)
+    judged_pictures: NonNegativeInt = option(
+        0, "sampled at each evaluation, to judge scenes or to look for copies of the data"
+    )
     previews_per_epoch: NonNegativeInt = option(0, "used if preview_every is not set", free=True)
     save_barrier: NonNegativeFloat = option(
         0.0, "export at each preview, unless the loss is over this times its best; 0 is off"
@@ -150,6 +206,8 @@ class FlowConfig(PartFields):
     @classmethod
     def preset_values(cls, preset: str, given: dict[str, Any]) -> dict[str, Any]:
         values = cls.presets[preset] | {"pad_pictures": "data_path" not in given}  # emoji, on white
+        if given.get("sample_set") == "scenes" and "data_path" not in given:
+            values |= _SCENES.get(preset, {}) | {"save_dir": f"runs/flow-scenes-{preset}"}
         large = preset == "full" and gpu_memory(pick_device(given.get("device", "auto"))) > 35e9
         if large and not given.get("fused_backward"):
             values["gradient_checkpointing"] = False  # smaller micro-batches cost less than that
@@ -164,12 +222,14 @@ class FlowRecipe(Recipe[FlowConfig]):
     unit = "pictures"
     not_for_muon = ("conv_in", "conv_out")
     shown: Latents  # what previews are chosen from
+    _held_out: NoisyLatents | None = None  # once `data` has run
+    _said_memorised = False
     config_class = FlowConfig
     _default_out: ClassVar[str] = "picture.png"
+    _numbered = staticmethod(numbered)  # the files that `generate` writes, given a `count`
     description = (
-        "A text-to-image UNet, trained by flow matching. `unet/`, `scheduler/` and any `vae/` and "
-        "`lora/` are diffusers' folders; `conditioning.json` says how captions are read, with "
-        "`tokenizer/` and a language model; `sampling.json` has the defaults for painting."
+        "A text-to-image UNet, trained by flow matching, as a diffusers pipeline whose code is in "
+        "`pipeline.py`. Any `lora/` is the adapter alone, for the base's `load_lora_weights`."
     )
 
     def __init__(self, config: FlowConfig, assets: Path) -> None:
@@ -178,7 +238,7 @@ class FlowRecipe(Recipe[FlowConfig]):
         shares = {"mse": config.mse_share, "mae": config.mae_share}
         self.balancer = MedianBalancer(shares, config.balance_window)
         self.previews_per_epoch, self.best_loss = config.previews_per_epoch, math.inf
-        self.loading_code = painting_code(has_vae=(assets / "vae").exists())
+        self.loading_code = _pipeline_code(has_vae=(assets / "vae").exists())
 
     def loss(self, batch: Batch) -> Loss:
         text = batch["text"] if "text" in batch else self.text.states(batch)
@@ -199,7 +259,26 @@ class FlowRecipe(Recipe[FlowConfig]):
         self.balancer.update(self.describe(sums))
 
     def measure(self, sums: Sums, examples: Examples, indices: Indices) -> dict[str, float]:
-        return {"val_mae": self.describe(sums)["mae"]}
+        found, config = {"val_mae": self.describe(sums)["mae"]}, self.config
+        own, count = self._held_out, config.judged_pictures
+        if not (count and own and own.fingerprint == examples.fingerprint):
+            return found
+        held = own.latents
+        if config._has_scenes and not config.val_path:
+            painter, captions = self._painter(), held.captions[:count]
+            scores = scene_scores(painter.paint(captions, painter.size, config.brush), captions)
+            return found | {f"{kind}_right": share for kind, share in scores.items()}
+        found |= copying(
+            Painter(self.model, None, self.text), self.shown, held, count, config.brush
+        )
+        if found.get("copied", 0) >= 0.5 and not self._said_memorised:
+            self._said_memorised = True
+            notice(
+                f"The model has memorised its pictures: {found['copied']:.0%} of its samples are "
+                "near copies of training pictures. For new ones, give it more pictures, and "
+                "several for each caption, or train for fewer updates."
+            )
+        return found
 
     def wants_export(self) -> bool:
         if not self.config.save_barrier or not (recent := self.balancer.history["mse"]):
@@ -227,36 +306,67 @@ class FlowRecipe(Recipe[FlowConfig]):
 
     @classmethod
     def prepare(cls, config: FlowConfig, assets: Path) -> None:
+        _suggest_settings(config)
         train, held = split_set(config)
+        if config.flip and isinstance(train, Latents):
+            raise UserError("flip needs pictures, since latents cannot be mirrored. Leave it out.")
+        if config.flip and config._has_scenes:
+            raise UserError("flip would make 'left of' untrue of a scene. Leave it out.")
         report_skipped([*train.skipped, *held.skipped], Path(config.save_dir) / "skipped.txt")
         prepare_parts(config, train, assets)
 
     def initialize(self) -> None:
         load_base(self.model, self.config, self.text.settings.width)
 
-    def _examples(self, found: PictureSet) -> NoisyLatents:
+    def _encoded(self, found: PictureSet) -> Latents:
         config, device = self.config, pick_device(self.config.device)
         if isinstance(found, Pictures):
-            found = encode_pictures(found, self.assets / "vae", config.cache, device)
+            found = encode_pictures(
+                found, self.assets / "vae", config.cache, device, config.progress
+            )
         if found.shapes[0, 0] != self.model.config.in_channels:
             raise UserError(
                 f"These latents have {found.shapes[0, 0]} channels, but the UNet takes "
                 f"{self.model.config.in_channels}. Encode them with the run's VAE."
             )
-        text = caption_source(self.text, found.captions, config.cache, config.text_cache_gb, device)
+        return found
+
+    def _examples(self, found: PictureSet, training: bool = False) -> NoisyLatents:
+        config, device = self.config, pick_device(self.config.device)
+        latents, mirrored = self._encoded(found), None
+        if training and isinstance(found, Pictures):
+            mirrored = self._encoded(Mirrored(found)) if config.flip else None
+            if config.folder_repeats and config.data_path:  # after the split, or copies would leak
+                path = existing(config.data_path)
+                rows = repeated(found.files, path if path.is_dir() else path.parent)
+                latents = replace(latents.take(rows), skipped=latents.skipped)
+                mirrored = mirrored.take(rows) if mirrored else None
+        most_gb = 0 if config.shuffle_tags else config.text_cache_gb  # each order is a new caption
+        text = caption_source(
+            self.text, latents.captions, config.cache, most_gb, device, config.progress
+        )
         logit_mean = config.logit_mean if config.time_sampling == "logit_normal" else None
-        return NoisyLatents(found, text, config.caption_dropout, logit_mean)
+        keep_tags = config.keep_tags if config.shuffle_tags else None
+        return NoisyLatents(
+            latents, text, config.caption_dropout, logit_mean, mirrored, keep_tags, config.logit_std
+        )
 
     def _in_effect(self) -> dict[str, Any]:
         config, unet = self.config, self.model.config
         prepared = config.data_path and is_prepared(Path(config.data_path))
         inherited = config.base_model and not config.from_config
         new_vae = not (config.vae_path or inherited or prepared)
-        unused = ["vae_channels", "vae_steps", "vae_batch_size"] * (not new_vae)
+        unused = ["vae_channels", "vae_patch", "vae_steps", "vae_batch_size"] * (not new_vae)
         unused += ["resolution", "bucket_step", "max_aspect", "pad_pictures"] * bool(prepared)
+        unused += ["unet_pointwise"] * bool(config.base_model)
         unused += ["lora_rank", "lora_alpha"] * (not config.use_lora)
-        unused += ["logit_mean"] * (config.time_sampling == "uniform")
-        unused += ["sample_pictures"] * bool(config.data_path)
+        unused += ["logit_mean", "logit_std"] * (config.time_sampling == "uniform")
+        unused += ["sample_set", "sample_pictures"] * bool(config.data_path)
+        unused += ["scene_things"] * (not config._has_scenes)
+        unused += ["max_aspect", "pad_pictures"] * config._has_scenes
+        no_folder = bool(prepared) or not config.data_path
+        unused += ["caption_extension", "folder_repeats", "trigger_word"] * no_folder
+        unused += ["keep_tags"] * (not config.shuffle_tags)
         sizes = {
             "unet_channels": tuple(unet.block_out_channels),
             "unet_layers": unet.layers_per_block,
@@ -267,9 +377,10 @@ class FlowRecipe(Recipe[FlowConfig]):
         return super()._in_effect() | sizes | dict.fromkeys(unused)
 
     def data(self) -> tuple[Examples, Examples]:
-        train, held = map(self._examples, split_set(self.config))
+        found, held = split_set(self.config)
+        train, self._held_out = self._examples(found, training=True), self._examples(held)
         self.shown = train.latents
-        return train, held
+        return train, self._held_out
 
     def read(self, path: Path) -> Examples:
         found = read_set(self.config, path)
@@ -277,12 +388,15 @@ class FlowRecipe(Recipe[FlowConfig]):
             notice(f"Skipped {len(found.skipped)}, such as {found.skipped[0]}.")
         return self._examples(found)
 
-    def preview(self, stem: Path) -> list[Path]:
+    def _painter(self) -> Painter:
         from diffusers import AutoencoderKL
 
+        return Painter(self.model, load_part(AutoencoderKL, self.assets, "vae"), self.text)
+
+    def preview(self, stem: Path) -> list[Path]:
         if not (self.assets / "vae").exists():
             return []
-        painter = Painter(self.model, load_part(AutoencoderKL, self.assets, "vae"), self.text)
+        painter = self._painter()
         count, first = self.config.preview_pictures, not self.balancer.history["mse"]
         return write_previews(painter, self.shown, count, self.config.brush, stem, first)
 
@@ -295,6 +409,7 @@ class FlowRecipe(Recipe[FlowConfig]):
             _copy_into(self.assets / "vae", folder / "vae")
         FlowMatchEulerDiscreteScheduler().save_pretrained(folder / "scheduler")
         write_json(folder / "sampling.json", asdict(self.config.brush))
+        _write_pipeline(folder, self.text)
 
     @classmethod
     def generate(
@@ -310,19 +425,33 @@ class FlowRecipe(Recipe[FlowConfig]):
         temperature: NonNegativeFloat = 1.0,
         seed: NonNegativeInt | None = None,
         device: str = "auto",
+        count: Annotated[int, Field(ge=1, le=10_000)] = 1,
+        image: str | None = None,
+        strength: Annotated[float, Field(gt=0, le=1)] | None = None,
     ) -> str:
-        """Paint `prompt` into the file `out`. What is not given is as in the run's previews."""
-        file = _expanded(out or cls._default_out)
-        is_picture = file.suffix.lower() in (".png", ".jpg", ".jpeg", ".webp")
-        if not is_picture or not file.parent.is_dir():
-            raise UserError(
-                f"Cannot write {file}. Name a .png, .jpg or .webp in an existing folder."
-            )
+        """Paint `prompt` into the file `out`. What is not given is as in the run's previews.
+
+        `count` pictures get numbered files and rising seeds. With `image`, sampling starts from
+        that picture, noised up to the time `strength`, which is 0.6 unless it is given.
+        """
+        files = numbered(_expanded(out or cls._default_out), count)
+        if strength and not image:
+            raise UserError("strength says how much to change a starting picture. Give image too.")
         asked = {"steps": steps, "guidance": guidance, "negative_prompt": negative_prompt}
         given = {name: value for name, value in asked.items() if value is not None}
         brush = Brush(**read_json(export / "sampling.json") | given | {"temperature": temperature})
-        painter = Painter.load(export, pick_device(device))
-        size = width or painter.size[0], height or painter.size[1]
-        seed = int(np.random.default_rng().integers(2**31)) if seed is None else seed
-        to_image(painter.paint([prompt.strip()], size, brush, seed)[0]).save(file)
-        return f"Wrote {file}, with seed {seed}."
+        painter, prompt = Painter.load(export, pick_device(device)), prompt.strip()
+        start, usual = None, painter.size
+        if image:
+            start, usual = starting_picture(image, usual, vae_factor(painter.vae))
+        size, strength = (width or usual[0], height or usual[1]), strength or 0.6
+        settings = {"prompt": prompt, "width": size[0], "height": size[1], **asdict(brush)}
+        settings |= {"image": Path(image).name, "strength": strength} if image else {}
+        first = int(np.random.default_rng().integers(2**31)) if seed is None else seed
+        for seed, file in enumerate(files, first):
+            if start:
+                [made] = painter.repaint([prompt], _to_pixels(start, size), strength, brush, seed)
+            else:
+                [made] = painter.paint([prompt], size, brush, seed)
+            save_picture(made, file, settings | {"seed": seed})
+        return "\n".join(f"Wrote {file}, with seed {n}." for n, file in enumerate(files, first))

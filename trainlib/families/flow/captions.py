@@ -6,6 +6,8 @@ __all__ = ['clean_caption']
 # %% ../../../nbs/families/flow/captions.ipynb #1e59fc1c
 from collections.abc import Sequence
 
+import torch
+
 # %% ../../../nbs/families/flow/captions.ipynb #cfa5d2b6
 def clean_caption(caption: str, openings: Sequence[str] = (), uncaptioned_word: str = "") -> str:
     """The caption without a stock opening. One that starts with a single "." loses only that."""
@@ -19,3 +21,9 @@ def clean_caption(caption: str, openings: Sequence[str] = (), uncaptioned_word: 
         if caption[: len(opening)].casefold() == opening.casefold():
             return caption[len(opening) :].lstrip()
     return caption
+
+# %% ../../../nbs/families/flow/captions.ipynb #afaa6435
+def _shuffle_tags(caption: str, keep: int, random: torch.Generator) -> str:
+    tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
+    order = torch.randperm(len(tags[keep:]), generator=random)
+    return ", ".join([*tags[:keep], *(tags[keep + place] for place in order)])

@@ -23,10 +23,11 @@ from ...core.files import cached, fingerprint, read_json, write_json
 from ...core.samplers import Indices, Rows
 from ...core.task import Batch, Examples
 from ...data.reading import files_in
+from ._pieces import in_pieces
+from .captions import _shuffle_tags
 from .matching import draw_time, velocity_pair
 from .pictures import Pictures
 from .resolutions import size_buckets
-from .text_encoder import visiting
 from .unet import load_part
 from .vae import encode_pixels
 
@@ -180,23 +181,25 @@ def _nested(latent: Tensor) -> Any:
     return array
 
 
-def _encode(pictures: Pictures, vae: Any, file: Path) -> None:
+def _encode(pictures: Pictures, vae: Any, indices: range, file: Path) -> None:
+    done: dict[int, Tensor] = {}
+    for size in {pictures.sizes[index] for index in indices}:
+        alike = [index for index in indices if pictures.sizes[index] == size]
+        pixels = torch.stack([pictures.pixels(index) for index in alike])
+        done |= zip(alike, encode_pixels(vae, pixels), strict=True)
+    rows = pa.record_batch({"vae": pa.concat_arrays([_nested(done[n]) for n in indices])})
+    file.write_bytes(rows.serialize())
+
+
+def _join(pieces: Sequence[Path], file: Path) -> None:
     schema = pa.schema({"vae": _nested(torch.zeros(1, 1, 1)).type})
     with pa.ipc.new_stream(str(file), schema) as writer:
-        for start in range(0, len(pictures), 64):
-            indices = range(start, min(start + 64, len(pictures)))
-            done: dict[int, Tensor] = {}
-            for size in {pictures.sizes[index] for index in indices}:
-                alike = [index for index in indices if pictures.sizes[index] == size]
-                pixels = torch.stack([pictures.pixels(index) for index in alike])
-                done |= zip(alike, encode_pixels(vae, pixels), strict=True)
-            writer.write(
-                pa.record_batch([pa.concat_arrays([_nested(done[n]) for n in indices])], schema)
-            )
+        for piece in pieces:
+            writer.write(pa.ipc.read_record_batch(pa.py_buffer(piece.read_bytes()), schema))
 
 
 def encode_pictures(
-    pictures: Pictures, vae_path: Path, cache: Path, device: torch.device
+    pictures: Pictures, vae_path: Path, cache: Path, device: torch.device, progress: bool = False
 ) -> Latents:
     """The latents of `pictures`, from the cache if this VAE has encoded them before."""
     from datasets import Dataset
@@ -206,8 +209,10 @@ def encode_pictures(
         raise UserError("This run has no VAE to encode pictures with. Give prepared latents.")
 
     def build(folder: Path) -> None:
-        with visiting(vae := load_part(AutoencoderKL, vae_path, "vae"), device):
-            _encode(pictures, vae, folder / "latents.arrow")
+        vae = load_part(AutoencoderKL, vae_path, "vae").to(device)
+        write, what = partial(_encode, pictures, vae), "encoding pictures" * progress
+        with in_pieces(cache, name, len(pictures), 64, write, what) as pieces:
+            _join(pieces, folder / "latents.arrow")
 
     files = sorted(file for file in vae_path.iterdir() if file.name != MANIFEST)
     name = f"latents-{fingerprint(files, pictures.fingerprint)}"
@@ -229,8 +234,12 @@ class NoisyLatents(Examples):
         text: Callable[[Sequence[str]], Batch],
         caption_dropout: float = 0.0,
         logit_mean: float | None = None,
+        mirrored: Latents | None = None,  # of the same pictures, flipped; used half of the time
+        keep_tags: int | None = None,  # if given, the tags after so many are shuffled
+        logit_std: float = 1.0,
     ) -> None:
         self.latents, self.text = latents, text
+        self._mirrored, self._keep_tags, self._logit_std = mirrored, keep_tags, logit_std
         self.caption_dropout, self.logit_mean = caption_dropout, logit_mean
         self.skipped, self._buckets = len(latents.skipped), size_buckets(latents.shapes[:, 1:])
         self.fingerprint = fingerprint((), latents.fingerprint, latents.captions)
@@ -246,9 +255,13 @@ class NoisyLatents(Examples):
         noise, times, captions, random = torch.empty_like(clean), [], [], torch.Generator()
         for row, (index, seed) in enumerate(zip(rows.indices, rows.seeds(), strict=True)):
             noise[row].normal_(generator=random.manual_seed(seed))
-            times.append(draw_time(random, self.logit_mean))
+            times.append(draw_time(random, self.logit_mean, self._logit_std))
             dropped = rows.step and torch.rand((), generator=random) < self.caption_dropout
             captions.append("" if dropped else self.latents.captions[index])
+            if rows.step and self._mirrored and torch.rand((), generator=random) < 0.5:
+                clean[row] = self._mirrored.tensor(index)
+            if rows.step and self._keep_tags is not None:
+                captions[row] = _shuffle_tags(captions[row], self._keep_tags, random)
         t = torch.stack(times)
         noisy, velocity = velocity_pair(clean, noise, t)
         return {"noisy": noisy, "t": t, "velocity": velocity, **self.text(captions)}

@@ -22,19 +22,23 @@ def timestep(t: Tensor) -> Tensor:
     return (1000 * t).floor()
 
 
-def draw_time(random: torch.Generator, logit_mean: float | None = None) -> Tensor:
+def draw_time(
+    random: torch.Generator, logit_mean: float | None = None, logit_std: float = 1.0
+) -> Tensor:
     """A time to train at: uniform, or with `logit_mean`, the sigmoid of a normal draw."""
     if logit_mean is None:
         return torch.rand((), generator=random)
-    return (torch.randn((), generator=random) + logit_mean).sigmoid()
+    return (logit_std * torch.randn((), generator=random) + logit_mean).sigmoid()
 
 # %% ../../../nbs/families/flow/matching.ipynb #b7c21746
 Velocity = Callable[[Tensor, Tensor], Tensor]  # of the points (batch, ...) and times (batch,)
 
 
-def euler_path(velocity: Velocity, noise: Tensor, steps: int) -> Iterator[Tensor]:
-    """The points after each of `steps` steps from `noise`. The last is the sample."""
-    times = torch.linspace(1, 0.001, steps, dtype=torch.float64).float().tolist()
+def euler_path(
+    velocity: Velocity, noise: Tensor, steps: int, start: float = 1.0
+) -> Iterator[Tensor]:
+    """The points after each of `steps` steps from `noise` at time `start`, up to the sample."""
+    times = torch.linspace(start, 0.001 * start, steps, dtype=torch.float64).float().tolist()
     point = noise
     for now, then in pairwise([*times, 0.0]):
         t = torch.full((len(point),), now, device=point.device)

@@ -22,7 +22,7 @@ from .pictures import picture_grid
 from .resolutions import Size, size_buckets
 from .text_encoder import TextEncoder, visiting
 from .unet import load_part, unet_velocity
-from .vae import decode_latents, vae_factor
+from .vae import decode_latents, encode_pixels, vae_factor
 from ...models.sampling import seeded
 
 # %% ../../../nbs/families/flow/painter.ipynb #6ed8fdc3
@@ -74,21 +74,29 @@ class Painter:
         )
 
     @torch.no_grad()
-    def path(self, captions: Sequence[str], size: Size, brush: Brush, seed: int = 0) -> Tensor:
-        """Latents (1 + steps, captions, channels, height, width), from the noise to the result."""
+    def _walk(
+        self, captions: Sequence[str], points: Tensor, brush: Brush, start: float = 1.0
+    ) -> Tensor:
+        """The path from `points` at time `start`, for as many at a time as fit."""
+        paths, most = [], max(1, 2**15 // points[0, 0].numel())
+        for row in range(0, len(captions), most):
+            part = captions[row : row + most]
+            wanted, unwanted = map(self._velocity, (part, [brush.negative_prompt] * len(part)))
+            first = points[row : row + most].to(self.unet.device)
+            later = euler_path(guided(wanted, unwanted, brush.guidance), first, brush.steps, start)
+            paths.append(torch.stack([first, *later]).cpu())
+        return torch.cat(paths, dim=1)
+
+    def _noise(self, count: int, size: Size, brush: Brush, seed: int) -> Tensor:
         factor = vae_factor(self.vae)
         if any(side % factor for side in size):
             raise UserError(f"Cannot paint {size[0]} x {size[1]}. Use multiples of {factor}.")
-        shape = len(captions), self.unet.config.in_channels, size[1] // factor, size[0] // factor
-        noise = brush.temperature * torch.randn(shape, generator=seeded(seed))
-        paths, most = [], max(1, 2**15 // noise[0, 0].numel())
-        for start in range(0, len(captions), most):
-            part = captions[start : start + most]
-            wanted, unwanted = map(self._velocity, (part, [brush.negative_prompt] * len(part)))
-            first = noise[start : start + most].to(self.unet.device)
-            points = euler_path(guided(wanted, unwanted, brush.guidance), first, brush.steps)
-            paths.append(torch.stack([first, *points]).cpu())
-        return torch.cat(paths, dim=1)
+        shape = count, self.unet.config.in_channels, size[1] // factor, size[0] // factor
+        return brush.temperature * torch.randn(shape, generator=seeded(seed))
+
+    def path(self, captions: Sequence[str], size: Size, brush: Brush, seed: int = 0) -> Tensor:
+        """Latents (1 + steps, captions, channels, height, width), from the noise to the result."""
+        return self._walk(captions, self._noise(len(captions), size, brush, seed), brush)
 
     def decode(self, latents: Tensor) -> Tensor:
         with visiting(self.vae, self.unet.device):
@@ -97,6 +105,15 @@ class Painter:
     def paint(self, captions: Sequence[str], size: Size, brush: Brush, seed: int = 0) -> Tensor:
         """Byte pictures (captions, 3, height, width), each from noise of its own."""
         return self.decode(self.path(captions, size, brush, seed)[-1])
+
+    def repaint(
+        self, captions: Sequence[str], pixels: Tensor, strength: float, brush: Brush, seed: int = 0
+    ) -> Tensor:
+        """As `paint`, but from the byte picture `pixels`, noised up to the time `strength`."""
+        noise = self._noise(len(captions), (pixels.size(2), pixels.size(1)), brush, seed)
+        with visiting(self.vae, self.unet.device):
+            points = encode_pixels(self.vae, pixels[None]).lerp(noise, strength)
+        return self.decode(self._walk(captions, points, brush, strength)[-1])
 
 # %% ../../../nbs/families/flow/painter.ipynb #27e6b037
 def write_previews(

@@ -6,20 +6,23 @@ __all__ = ['PictureSet', 'PictureFields', 'read_set', 'split_set']
 # %% ../../../nbs/families/flow/picture_sets.ipynb #68e27f06
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ...core.config import option
+from ...core.errors import UserError, notice
 from ...core.presets import RecipeConfig
 from ...data._split import Split
 from ...data.reading import existing
+from ._kohya import concept, suggestions
 from .captions import clean_caption
 from .emoji import COLOURED_SHAPES, UNSEEN, list_emoji
 from .latents import Latents, is_prepared, read_latents
 from .pictures import Pictures, list_pictures, read_pictures
 from .resolutions import bucket_sizes
+from .scenes import _CELL, THINGS, _scene_sets
 
 # %% ../../../nbs/families/flow/picture_sets.ipynb #a0b5e95c
 @dataclass(frozen=True, kw_only=True)
@@ -32,20 +35,48 @@ class PictureFields(RecipeConfig):
     pad_pictures: bool = option(False, "pad with white to the bucket's shape instead of cropping")
     limit: PositiveInt | None = option(None, "use only the first rows or pictures of data_path")
     exclude_prefixes: tuple[str, ...] = option((), "leave out pictures whose path starts so")
-    sample_pictures: PositiveInt | None = option(None, "emoji to use when there is no data_path")
+    sample_set: Literal["emoji", "scenes"] = option("emoji", "the sample, with no data_path")
+    sample_pictures: PositiveInt | None = option(None, "pictures of the sample to use")
+    scene_things: Annotated[int, Field(ge=4, le=len(THINGS))] = option(
+        40, "kinds of thing in scenes"
+    )
     strip_openings: tuple[str, ...] = option(
         ("The image shows ", "The image is ", "This image captures "),
         'removed from the start of a caption, unless it starts with "."',
     )
     uncaptioned_word: str = option("", "a first word that marks a picture as having no caption")
+    caption_extension: Literal[".txt", ".caption"] = option(".txt", "of the file beside a picture")
+    folder_repeats: bool = option(False, "repeat the pictures in 10_name/ ten times, as kohya does")
+    trigger_word: str = option("", "the caption of pictures that have none")
+    shuffle_tags: bool = option(False, "shuffle a caption's parts between commas for each update")
+    keep_tags: NonNegativeInt = option(0, "first parts that shuffle_tags leaves in place")
+    flip: bool = option(False, "mirror a training picture half of the time")
+
+    @property
+    def _has_scenes(self) -> bool:
+        return self.sample_set == "scenes" and not self.data_path
+
+    def _listed(self, path: Path) -> tuple[Path, list[tuple[str, str]]]:
+        """As `list_pictures`, with the captions that these settings give to pictures with none."""
+        folder, listed = list_pictures(path, self.caption_extension)
+
+        def stand_in(name: str) -> str:
+            named = concept(folder / name, folder)[1] if self.folder_repeats else ""
+            return self.trigger_word.strip() or named
+
+        return folder, [(name, caption or stand_in(name)) for name, caption in listed]
 
     def _data_files(self, path: Path) -> list[Path]:
         if is_prepared(path):
             return [path]
-        folder, listed = list_pictures(path)
+        folder, listed = self._listed(path)
         pictures = [folder / name for name, caption in listed if caption]
         tables = [path] if path.is_file() else folder.glob("[Mm]etadata.*")
-        return [*tables, *pictures, *(file.with_suffix(".txt") for file in pictures)]
+        return [
+            *tables,
+            *pictures,
+            *(file.with_suffix(self.caption_extension) for file in pictures),
+        ]
 
 # %% ../../../nbs/families/flow/picture_sets.ipynb #9bc6e613
 PictureSet = Pictures | Latents
@@ -54,21 +85,41 @@ PictureSet = Pictures | Latents
 def read_set(
     config: PictureFields, path: str | Path | None, limit: int | None = None
 ) -> PictureSet:
-    """What lies at `path`, or else the sample, with tidy captions."""
+    """What lies at `path`, or else the single emoji, with tidy captions."""
     found: PictureSet
     if path and is_prepared(existing(path)):
         found = read_latents(existing(path), config.cache, limit, config.exclude_prefixes)
     else:
-        folder, listed = list_pictures(Path(path)) if path else list_emoji(config.sample_pictures)
+        folder, listed = config._listed(Path(path)) if path else list_emoji(config.sample_pictures)
         listed = [row for row in listed[:limit] if not row[0].startswith(config.exclude_prefixes)]
         sizes = bucket_sizes(config.resolution, config.bucket_step, config.max_aspect)
-        found = read_pictures(folder, listed, sizes, config.pad_pictures, config.cache)
+        found = read_pictures(
+            folder, listed, sizes, config.pad_pictures, config.cache, config.progress
+        )
     rules = config.strip_openings, config.uncaptioned_word
     return replace(found, captions=[clean_caption(text, *rules) for text in found.captions])
 
 
+def _suggest_settings(config: PictureFields) -> None:
+    """Say so if `data_path` looks like another trainer's folder, which some setting would read."""
+    if config.data_path and not is_prepared(path := existing(config.data_path)):
+        for suggestion in suggestions(*config._listed(path), config.folder_repeats):
+            notice(suggestion)
+
+
+def _scenes(config: PictureFields) -> tuple[Pictures, Pictures]:
+    side, rest = divmod(config.resolution, _CELL)
+    if rest or not 2 <= side <= 16:
+        raise UserError(f"Scenes need a resolution from 32 to 256 that is a multiple of {_CELL}.")
+    count = config.sample_pictures or 16_000
+    return _scene_sets(config.scene_things, count, side, config.val_share, config.split_seed)
+
+
 def split_set(config: PictureFields) -> tuple[PictureSet, PictureSet]:
     """The training and the held-out part. Of the sample, whole combinations are held out too."""
+    if config._has_scenes:
+        scenes, unseen = _scenes(config)
+        return scenes, read_set(config, config.val_path) if config.val_path else unseen
     whole, split = read_set(config, config.data_path, config.limit), Split.of(config)
     if config.val_path:
         val = read_set(config, config.val_path)

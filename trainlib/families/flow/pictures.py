@@ -7,6 +7,7 @@ __all__ = ['to_image', 'picture_grid', 'list_pictures', 'Pictures', 'read_pictur
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from ...core.files import cached, fingerprint, read_json, write_json
 from ...core.samplers import Indices
 from ...data.reading import existing, files_in, numbered_lines
 from ...data.tables import read_table
+from ._pieces import in_pieces
 from .resolutions import Size, nearest_size
 
 # %% ../../../nbs/families/flow/pictures.ipynb #380df9d4
@@ -68,7 +70,9 @@ def picture_grid(rows: Sequence[Sequence[Tensor] | Tensor], least_side: int = 64
 _TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 
 
-def list_pictures(path: Path) -> tuple[Path, list[tuple[str, str]]]:
+def list_pictures(
+    path: Path, caption_extension: str = ".txt"
+) -> tuple[Path, list[tuple[str, str]]]:
     """The folder, and each picture's name in it and caption. `path` is the folder or its table."""
     path = existing(path)
     if path.suffix.lower() in _SUFFIXES and path.is_file():
@@ -82,7 +86,7 @@ def list_pictures(path: Path) -> tuple[Path, list[tuple[str, str]]]:
         listed = [(Path(r["file_name"].replace("\\", "/")).as_posix(), r["text"]) for r in rows]
         unlisted = files.keys() - dict(listed).keys() if path.is_dir() else set()
         return folder, listed + [(name, "") for name in sorted(unlisted)]
-    notes = {file.with_suffix(""): file for file in files_in(folder, [".txt"])}
+    notes = {file.with_suffix(""): file for file in files_in(folder, [caption_extension])}
     return folder, [(name, _caption(notes.get(f.with_suffix("")))) for name, f in files.items()]
 
 
@@ -130,13 +134,22 @@ def _size_or_problem(file: Path) -> Size | str:
         return f"cannot be read ({error})"
 
 
-def _inspect(files: list[Path], folder: Path) -> None:
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        write_json(folder / "sizes.json", list(pool.map(_size_or_problem, files)))
+def _inspect(files: list[Path], cache: Path, name: str, progress: bool, folder: Path) -> None:
+    def write(span: range, piece: Path) -> None:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            write_json(piece, list(pool.map(_size_or_problem, files[span.start : span.stop])))
+
+    with in_pieces(cache, name, len(files), 256, write, "checking pictures" * progress) as pieces:
+        write_json(folder / "sizes.json", [size for piece in pieces for size in read_json(piece)])
 
 # %% ../../../nbs/families/flow/pictures.ipynb #2917656b
 def read_pictures(
-    folder: Path, listed: Sequence[tuple[str, str]], sizes: Sequence[Size], pad: bool, cache: Path
+    folder: Path,
+    listed: Sequence[tuple[str, str]],
+    sizes: Sequence[Size],
+    pad: bool,
+    cache: Path,
+    progress: bool = False,
 ) -> Pictures:
     """The usable ones of the `listed` pictures, each in the nearest of `sizes`."""
     skipped, present = [], []
@@ -149,7 +162,8 @@ def read_pictures(
             present.append((name, caption))
     files = [folder / name for name, _ in present]
     contents = fingerprint(files)
-    found = cached(cache, f"pictures-{contents}", lambda draft: _inspect(files, draft))
+    entry = f"pictures-{contents}"
+    found = cached(cache, entry, partial(_inspect, files, cache, entry, progress))
     usable = []
     for (name, caption), size in zip(present, read_json(found / "sizes.json"), strict=True):
         if isinstance(size, str):

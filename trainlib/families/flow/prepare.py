@@ -4,16 +4,17 @@
 __all__ = ['PartFields', 'prepare_parts', 'build_unet', 'load_base']
 
 # %% ../../../nbs/families/flow/prepare.ipynb #73c6c2e0
+import json
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
@@ -29,13 +30,14 @@ from .latents import Latents
 from .picture_sets import PictureFields, PictureSet
 from .pictures import Pictures
 from .resolutions import size_buckets
+from .scenes import _CELL, _collages
 from trainlib.families.flow.text_encoder import (
     load_text_encoder,
     measure_statistics,
     new_text_encoder,
     save_text_encoder,
 )
-from .unet import add_lora, check_unet, load_part, new_unet
+from .unet import _make_pointwise, add_lora, check_unet, load_part, new_unet
 from .vae import train_vae, vae_factor
 
 # %% ../../../nbs/families/flow/prepare.ipynb #ca8e1acf
@@ -46,6 +48,12 @@ class PartFields(PictureFields):
     text_encoder_path: str | None = option(None, "a language model's folder or Hub name", path=True)
     tokenizer_path: str | None = option(None, "by default, the text encoder's own", path=True)
     text_width: PositiveInt = option(1024, "width of the text encoder that from_config makes")
+    text_layers: Annotated[int, Field(ge=2)] | None = option(
+        None, "run only the text encoder's first layers; by default all, or as base_model"
+    )
+    text_template: Annotated[str, Field(pattern=r"\{\}")] | None = option(
+        None, 'in place of the chat template, such as "Picture: {}."'
+    )
     max_text_tokens: PositiveInt = option(192, "most tokens of a caption with its template")
     mask_template: bool | None = option(
         None, "hide the template's own tokens; by default as base_model, and on for a new UNet"
@@ -55,11 +63,13 @@ class PartFields(PictureFields):
     )
     vae_path: str | None = option(None, "an AutoencoderKL's folder or Hub name", path=True)
     vae_channels: tuple[PositiveInt, ...] = option((32, 64, 128, 128), "levels of a new VAE")
+    vae_patch: PositiveInt = option(1, "a new VAE folds squares of this side into channels first")
     latent_channels: PositiveInt = option(16, "channels of a new VAE's latents")
     vae_steps: PositiveInt = option(2000, "updates that a new VAE is trained for")
     vae_batch_size: PositiveInt = option(16, "pictures in each of those updates")
     unet_channels: tuple[PositiveInt, ...] = option((320, 640, 1280, 1280), "levels of a new UNet")
     unet_layers: PositiveInt = option(2, "residual blocks at each level of a new UNet")
+    unet_pointwise: bool = option(False, "a new UNet has 1 x 1 convolutions, for tiny latents")
     dropout: Share = option(0.0, "share of activations dropped in a new UNet")
     use_lora: bool = option(False, "freeze base_model and train an adapter")
     lora_rank: PositiveInt = option(32, "rank of the adapter")
@@ -119,7 +129,13 @@ def _prepare_text(config: PartFields, captions: Sequence[str], assets: Path) -> 
         )
     )
     model, tokenizer = _language_model(config, captions)
-    encoder = save_text_encoder(assets, model, tokenizer, config.max_text_tokens, mask, standardize)
+    if config.text_template:
+        head, _, tail = (
+            json.dumps(part, ensure_ascii=False) for part in config.text_template.partition("{}")
+        )
+        tokenizer.chat_template = "{{ " + f"{head} + messages[0].content + {tail}" + " }}"
+    limit, layers = config.max_text_tokens, config.text_layers or known.get("layers")
+    encoder = save_text_encoder(assets, model, tokenizer, limit, mask, standardize, layers)
     if standardize and (statistics := _inside(base, "text_statistics.safetensors")):
         shutil.copy(statistics, assets)
     elif standardize:
@@ -157,7 +173,13 @@ def _new_vae(config: PartFields, pictures: Pictures) -> Path:
         preview_every=0,
         given=frozenset(["device", "precision", "cuda_graphs", "progress"]),
     )
-    return train_vae(pictures, config.vae_channels, config.latent_channels, how, config.cache)
+    if config._has_scenes:
+        pictures = _collages(
+            config.scene_things, len(pictures) // 8 + 1, config.resolution // _CELL
+        )
+    return train_vae(
+        pictures, config.vae_channels, config.latent_channels, how, config.cache, config.vae_patch
+    )
 
 
 def _first_unet(config: PartFields, channels: int, text_width: int) -> Any:
@@ -172,7 +194,12 @@ def _first_unet(config: PartFields, channels: int, text_width: int) -> Any:
             if file := _inside(place, "unet/config.json") or _inside(place, "config.json"):
                 return UNet2DConditionModel.from_config(read_json(Path(file)))
         unet = new_unet(
-            channels, text_width, config.unet_channels, config.unet_layers, config.dropout
+            channels,
+            text_width,
+            config.unet_channels,
+            config.unet_layers,
+            config.dropout,
+            config.unet_pointwise,
         )
     if base:
         try:
@@ -205,7 +232,7 @@ def prepare_parts(config: PartFields, train: PictureSet, assets: Path) -> None:
         _check_objective(base)
     vae = _given_vae(config, train)
     channels = vae.config.latent_channels if vae else config.latent_channels
-    factor = vae_factor(vae) if vae else 2 ** (len(config.vae_channels) - 1)
+    factor = vae_factor(vae) if vae else config.vae_patch * 2 ** (len(config.vae_channels) - 1)
     if isinstance(train, Latents):
         if vae and channels != train.shapes[0, 0]:
             raise UserError(
@@ -233,7 +260,10 @@ def build_unet(config: PartFields, assets: Path) -> Any:
     from diffusers import UNet2DConditionModel
 
     if not config.use_lora:
-        return UNet2DConditionModel.from_config(read_json(assets / "unet" / "config.json"))
+        unet = UNet2DConditionModel.from_config(read_json(assets / "unet" / "config.json"))
+        if config.unet_pointwise and not config.base_model:
+            _make_pointwise(unet)
+        return unet
     unet = load_part(UNet2DConditionModel, assets, "unet")
     add_lora(unet, config.lora_rank, config.lora_alpha)
     return unet

@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from numpy.lib import format as npy
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ...core.errors import UserError
@@ -34,6 +35,7 @@ from trainlib.data.tokenizers import (
     load_tokenizer,
     train_tokenizer,
 )
+from ._pieces import in_pieces
 
 # %% ../../../nbs/families/flow/text_encoder.ipynb #7a1bf81f
 def caption_tokens(tokenizer: Any, caption: str, limit: int) -> tuple[list[int], range]:
@@ -83,6 +85,7 @@ class Conditioning:
     max_tokens: int
     mask_template: bool
     standardize: bool
+    layers: int | None = None  # how many of the first are run; None is all
 
 
 @contextmanager
@@ -120,7 +123,10 @@ class TextEncoder:
 
     @cached_property
     def model(self) -> Any:
-        return _load_model(self.settings.name or self.folder / "text_encoder")
+        model = _load_model(self.settings.name or self.folder / "text_encoder")
+        if self.settings.layers:
+            model.layers = model.layers[: self.settings.layers]
+        return model
 
     def to(self, device: torch.device) -> None:
         self.model.to(device)
@@ -176,16 +182,24 @@ def load_text_encoder(name: str, tokenizer_name: str | None = None) -> tuple[Any
 
 
 def save_text_encoder(
-    folder: Path, model: Any, tokenizer: Any, max_tokens: int, mask: bool, standardize: bool
+    folder: Path,
+    model: Any,
+    tokenizer: Any,
+    max_tokens: int,
+    mask: bool,
+    standardize: bool,
+    layers: int | None = None,
 ) -> TextEncoder:
     """Write an encoder into `folder`. With `standardize`, call `measure_statistics` next."""
+    if layers and layers > (most := len(getattr(model, "layers", ()))):
+        raise UserError(f"text_layers cannot be {layers}: this encoder lists {most}. Leave it out.")
     on_hub = model.name_or_path and not Path(locate(model.name_or_path)).exists()
     name, width = model.name_or_path if on_hub else None, model.get_input_embeddings().embedding_dim
     tokenizer.save_pretrained(folder / "tokenizer")
     if not on_hub:
         with quietly():
             model.save_pretrained(folder / "text_encoder")
-    settings = Conditioning(name, width, max_tokens, mask, standardize)
+    settings = Conditioning(name, width, max_tokens, mask, standardize, layers)
     write_json(folder / "conditioning.json", asdict(settings))
     caption_tokens(tokenizer, "", max_tokens)  # refuses a limit that is too low
     return TextEncoder(folder)
@@ -213,14 +227,35 @@ def copy_text_encoder(source: Path, folder: Path) -> None:
             )
 
 # %% ../../../nbs/families/flow/text_encoder.ipynb #db2ab442
-def _store(encoder: TextEncoder, captions: list[str], device: torch.device, folder: Path) -> None:
-    states, mask = encoder.embed(captions, device)
-    np.save(folder / "text.npy", states.numpy())
-    np.save(folder / "text_mask.npy", mask.numpy())
+def _store(
+    encoder: TextEncoder, captions: list[str], device: torch.device, span: range, file: Path
+) -> None:
+    states, mask = encoder.embed(captions[span.start : span.stop], device)
+    save_file({"text": states.contiguous(), "text_mask": mask}, file)
+
+
+def _join(pieces: Sequence[Path], rows: int, folder: Path) -> None:
+    """Write the pieces' tables as .npy files, padded to one length, holding one piece at a time."""
+    length = max(load_file(piece)["text_mask"].size(1) for piece in pieces)
+    for key in ("text", "text_mask"):
+        with (folder / f"{key}.npy").open("wb") as file:
+            for piece in pieces:
+                part = load_file(piece)[key].numpy()
+                padded = np.zeros((len(part), length, *part.shape[2:]), part.dtype)
+                padded[:, : part.shape[1]] = part
+                if not file.tell():
+                    header = npy.header_data_from_array_1_0(padded)
+                    npy.write_array_header_1_0(file, header | {"shape": (rows, *padded.shape[1:])})
+                file.write(padded.tobytes())
 
 
 def caption_source(
-    encoder: TextEncoder, captions: Sequence[str], cache: Path, most_gb: float, device: torch.device
+    encoder: TextEncoder,
+    captions: Sequence[str],
+    cache: Path,
+    most_gb: float,
+    device: torch.device,
+    progress: bool = False,
 ) -> Callable[[Sequence[str]], Batch]:
     """Gives a batch's `text` and `text_mask` from a cache, or else the tokens to encode."""
     distinct, settings = sorted({"", *captions}), encoder.settings
@@ -230,7 +265,16 @@ def caption_source(
     parts = [encoder.folder / part for part in _PARTS]
     files = [file for part in parts for file in (part, *sorted(part.glob("*"))) if file.is_file()]
     name = f"captions-{fingerprint(files, distinct, device.type)}"
-    folder = cached(cache, name, partial(_store, encoder, distinct, device))
+
+    def build(draft: Path) -> None:
+        write, what = partial(_store, encoder, distinct, device), "encoding captions" * progress
+        with (
+            visiting(encoder.model, device),
+            in_pieces(cache, name, len(distinct), 256, write, what) as pieces,
+        ):
+            _join(pieces, len(distinct), draft)
+
+    folder = cached(cache, name, build)
     tables = {key: np.load(folder / f"{key}.npy", mmap_mode="r") for key in ("text", "text_mask")}
     row_of = {caption: row for row, caption in enumerate(distinct)}
     return lambda batch: {

@@ -22,7 +22,12 @@ import_bitsandbytes()  # before diffusers does
 
 # %% ../../../nbs/families/flow/unet.ipynb #3356a98c
 def new_unet(
-    latent_channels: int, text_width: int, channels: Sequence[int], layers: int, dropout: float = 0
+    latent_channels: int,
+    text_width: int,
+    channels: Sequence[int],
+    layers: int,
+    dropout: float = 0,
+    pointwise: bool = False,
 ) -> Any:
     """A UNet with one level for each of `channels`, and attention on the first three."""
     from diffusers import UNet2DConditionModel
@@ -30,6 +35,8 @@ def new_unet(
     if not channels or any(width % 32 for width in channels):
         raise UserError(f"unet_channels cannot be {list(channels)}. Give multiples of 32.")
     kinds = ["CrossAttn" * (level < 3) for level in range(len(channels))]
+    head = 16 if pointwise else 32
+    narrow = {"conv_in_kernel": 1, "conv_out_kernel": 1, "encoder_hid_dim": text_width}
     return UNet2DConditionModel(
         in_channels=latent_channels,
         out_channels=latent_channels,
@@ -37,18 +44,42 @@ def new_unet(
         layers_per_block=layers,
         down_block_types=tuple(f"{kind}DownBlock2D" for kind in kinds),
         up_block_types=tuple(f"{kind}UpBlock2D" for kind in reversed(kinds)),
-        cross_attention_dim=text_width,
+        cross_attention_dim=channels[0] if pointwise else text_width,
         # Despite its name, this is the number of heads.
-        attention_head_dim=tuple(c // (64 if c > 256 and c % 64 == 0 else 32) for c in channels),
+        attention_head_dim=tuple(c // (64 if c > 256 and c % 64 == 0 else head) for c in channels),
         norm_num_groups=32 if min(channels) > 128 else 8,
         use_linear_projection=True,
         dropout=dropout,
+        **narrow if pointwise else {},
     )
 
 
 def unet_velocity(unet: Any, text: Tensor, mask: Tensor) -> Velocity:
     """The UNet as a velocity, given captions (batch, tokens, width) and their mask."""
     return lambda x, t: unet(x, timestep(t), text, encoder_attention_mask=mask).sample
+
+# %% ../../../nbs/families/flow/unet.ipynb #99eb0947
+def _keep_centres(model: nn.Module, spared: Sequence[str] = ()) -> None:
+    """Shrink a new model's 3 x 3 convolutions of stride 1 to their centres."""
+    for name, layer in model.named_modules():
+        plain = isinstance(layer, nn.Conv2d) and layer.kernel_size + layer.stride == (3, 3, 1, 1)
+        if isinstance(layer, nn.Conv2d) and plain and name not in spared:
+            layer.weight = nn.Parameter(3 * layer.weight.data[..., 1:2, 1:2])  # as large an output
+            layer.kernel_size, layer.padding, layer.shrunk = (1, 1), (0, 0), True  # type: ignore[assignment]
+
+
+def _whole_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with zeros around the centres that `_keep_centres` left."""
+    shrunk = {f"{name}.weight" for name, m in model.named_modules() if hasattr(m, "shrunk")}
+    stored = model.state_dict().items()
+    return {name: nn.functional.pad(w, (1, 1, 1, 1)) if name in shrunk else w for name, w in stored}
+
+
+def _make_pointwise(unet: Any) -> None:
+    _keep_centres(unet, ["down_blocks.0.resnets.0.conv2", "mid_block.resnets.0.conv2"])
+    norm = unet.down_blocks[0].resnets[0].norm2
+    nn.init.constant_(norm.weight, 0.1)
+    nn.init.constant_(norm.bias, 2.0)
 
 # %% ../../../nbs/families/flow/unet.ipynb #1bb8606f
 def load_part(kind: Any, name: str | Path, part: str) -> Any:
@@ -95,7 +126,7 @@ def add_lora(unet: Any, rank: int, alpha: int) -> None:
 
 @torch.no_grad()
 def _merged(unet: nn.Module) -> dict[str, Tensor]:
-    stored = unet.state_dict().items()
+    stored = _whole_weights(unet).items()
     weights = {name.replace(".base_layer", ""): w for name, w in stored if ".lora_" not in name}
     layers: dict[str, Any] = dict(unet.named_modules())
     for name, layer in layers.items():

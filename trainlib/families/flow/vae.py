@@ -4,12 +4,15 @@
 __all__ = ['vae_factor', 'encode_pixels', 'decode_latents', 'new_vae', 'train_vae']
 
 # %% ../../../nbs/families/flow/vae.ipynb #1d6d3600
+import math
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.config import TrainConfig
@@ -20,13 +23,20 @@ from ...core.losses import Loss
 from ...core.samplers import Indices, Rows
 from ...core.task import Batch, Examples, Task
 from ...core.trainer import fit
+from ._pieces import progress_bar
 from .pictures import Pictures
 from .resolutions import size_buckets
+from .unet import _keep_centres, _whole_weights
 
 # %% ../../../nbs/families/flow/vae.ipynb #986ded93
+def _patch(vae: Any) -> int:
+    """The side of the squares of pixels that this VAE takes folded into channels; usually 1."""
+    return max(1, math.isqrt(vae.config.in_channels // 3))
+
+
 def vae_factor(vae: Any) -> int:
     """The pixels to one latent, along a side."""
-    return 2 ** (len(vae.config.block_out_channels) - 1)
+    return _patch(vae) * 2 ** (len(vae.config.block_out_channels) - 1)
 
 
 def _pieces(batch: Tensor, pixels_each: int) -> Sequence[Tensor]:
@@ -37,8 +47,9 @@ def _pieces(batch: Tensor, pixels_each: int) -> Sequence[Tensor]:
 def encode_pixels(vae: Any, pixels: Tensor) -> Tensor:
     """Shifted and scaled latents on the CPU, for byte pictures (batch, 3, height, width)."""
     pieces = (p.to(vae.device) / 127.5 - 1 for p in _pieces(pixels, pixels[0, 0].numel()))
+    folded = (F.pixel_unshuffle(piece, _patch(vae)) for piece in pieces)
     with torch.autocast(vae.device.type, enabled=False):
-        raw = torch.cat([vae.encode(piece).latent_dist.mode().cpu() for piece in pieces])
+        raw = torch.cat([vae.encode(piece).latent_dist.mode().cpu() for piece in folded])
     return (raw - (vae.config.shift_factor or 0.0)) * vae.config.scaling_factor
 
 
@@ -49,10 +60,11 @@ def decode_latents(vae: Any, latents: Tensor) -> Tensor:
     pieces = _pieces(raw, raw[0, 0].numel() * vae_factor(vae) ** 2)
     with torch.autocast(vae.device.type, enabled=False):
         values = torch.cat([vae.decode(piece.to(vae.device)).sample.cpu() for piece in pieces])
+    values = F.pixel_shuffle(values, _patch(vae))
     return ((values.nan_to_num() + 1) * 127.5).round().clamp(0, 255).byte()
 
 
-def new_vae(channels: Sequence[int], latent_channels: int) -> Any:
+def new_vae(channels: Sequence[int], latent_channels: int, patch: int = 1) -> Any:
     """An untrained VAE. Each of `channels` after the first halves the sides."""
     import_bitsandbytes()  # before diffusers does
     from diffusers import AutoencoderKL
@@ -60,6 +72,8 @@ def new_vae(channels: Sequence[int], latent_channels: int) -> Any:
     if not channels or any(width % 2 for width in channels):
         raise UserError(f"vae_channels cannot be {list(channels)}. Give even numbers.")
     vae = AutoencoderKL(
+        in_channels=3 * patch**2,
+        out_channels=3 * patch**2,
         down_block_types=("DownEncoderBlock2D",) * len(channels),
         up_block_types=("UpDecoderBlock2D",) * len(channels),
         block_out_channels=tuple(channels),
@@ -77,10 +91,16 @@ def new_vae(channels: Sequence[int], latent_channels: int) -> Any:
 class _Crops(Examples):
     spill = False
 
-    def __init__(self, pictures: Pictures, factor: int, latent_channels: int) -> None:
+    def __init__(
+        self, pictures: Pictures, factor: int, latent_channels: int, progress: bool = False
+    ) -> None:
         most = 2**28 // int(np.prod(pictures.sizes[0]))  # under a gigabyte in memory
         chosen = np.random.default_rng(0).permutation(len(pictures))[: min(most, 20_000)]
-        self.pictures = [pictures.pixels(index) for index in chosen]
+        self.pictures: list[Tensor] = []
+        with progress_bar("reading pictures", len(chosen), progress) as bar:
+            for index in chosen:
+                self.pictures.append(pictures.pixels(index))
+                bar.update()
         self.side, self.factor, self.channels = max(128, factor), factor, latent_channels
         self._buckets = size_buckets(np.minimum([p.shape[1:] for p in self.pictures], self.side))
 
@@ -102,13 +122,15 @@ class _Crops(Examples):
 
 class _Autoencoding(Task):
     model: Any
-    not_for_muon = ("conv_in", "conv_out")
 
     def __init__(self, vae: Any) -> None:
         self.model = vae
+        # With a patch, the first and last layers are as wide as any, and gain from Muon too.
+        self.not_for_muon = ("conv_in", "conv_out") if _patch(vae) == 1 else ()
 
     def loss(self, batch: Batch) -> Loss:
-        target = (batch["pixels"] / 127.5 - 1).contiguous(memory_format=torch.channels_last)
+        target = F.pixel_unshuffle(batch["pixels"] / 127.5 - 1, _patch(self.model))
+        target = target.contiguous(memory_format=torch.channels_last)
         mean, log_variance = self.model.encoder(target).float().chunk(2, dim=1)
         drawn = mean + (log_variance / 2).exp() * batch["noise"]
         error = (self.model.decoder(drawn) - target).square().mean((1, 2, 3))
@@ -117,21 +139,30 @@ class _Autoencoding(Task):
 
 # %% ../../../nbs/families/flow/vae.ipynb #16daa18d
 def train_vae(
-    pictures: Pictures, channels: Sequence[int], latent_channels: int, how: TrainConfig, cache: Path
+    pictures: Pictures,
+    channels: Sequence[int],
+    latent_channels: int,
+    how: TrainConfig,
+    cache: Path,
+    patch: int = 1,
 ) -> Path:
     """The folder of a VAE trained on `pictures`, with its shift and scale set."""
     settings = channels, latent_channels, how.total_steps, how.batch_size, how.lr
-    name = f"vae-{fingerprint((), pictures.fingerprint, *settings)}"
+    name = f"vae-{fingerprint((), pictures.fingerprint, *settings, *[patch] * (patch > 1))}"
 
     def build(folder: Path) -> None:
         if how.progress:
             say("No vae_path: training a small VAE on the pictures first.")
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            vae = new_vae(channels, latent_channels)
-        crops = _Crops(pictures, vae_factor(vae), latent_channels)
+            vae = new_vae(channels, latent_channels, patch)
+        crops = _Crops(pictures, vae_factor(vae), latent_channels, how.progress)
         run = folder.with_name(f"{name}-run")  # outside the draft, to survive an interruption
-        fit(_Autoencoding(vae), how.replace(save_dir=str(run)), crops)
+        trained = deepcopy(vae)
+        if patch > 1 and len(channels) == 1:
+            _keep_centres(trained)
+        fit(_Autoencoding(trained), how.replace(save_dir=str(run)), crops)
+        vae.to(trained.device).load_state_dict(_whole_weights(trained))
         raw = torch.cat([encode_pixels(vae, p[None]).flatten() for p in crops.pictures[:128]])
         vae.register_to_config(shift_factor=float(raw.mean()), scaling_factor=float(1 / raw.std()))
         vae.save_pretrained(folder)
