@@ -790,6 +790,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'trainlib/families/flow/latents.py'),
                                                 'trainlib.families.flow.latents.NoisyLatents.__len__': ( 'families/flow/latents.html#noisylatents.__len__',
                                                                                                          'trainlib/families/flow/latents.py'),
+                                                'trainlib.families.flow.latents.NoisyLatents._logit_mean_at': ( 'families/flow/latents.html#noisylatents._logit_mean_at',
+                                                                                                                'trainlib/families/flow/latents.py'),
                                                 'trainlib.families.flow.latents.NoisyLatents.batch': ( 'families/flow/latents.html#noisylatents.batch',
                                                                                                        'trainlib/families/flow/latents.py'),
                                                 'trainlib.families.flow.latents.NoisyLatents.buckets': ( 'families/flow/latents.html#noisylatents.buckets',

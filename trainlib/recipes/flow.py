@@ -134,12 +134,14 @@ _GRID: dict[str, Any] = {
 }
 _LEARNED: dict[str, Any] = {
     **_GRID,
-    "text_layers": 5,
+    "text_layers": 13,
     "text_template": "Picture: {}.",
     "max_text_tokens": 32,
     "weight_decay": 0.05,
-    "logit_mean": 0.9,
-    "logit_std": 0.8,
+    "logit_mean": 1.2,
+    "logit_std": 0.7,
+    "noisy_start_steps": 500,
+    "mae_share": 0,
     "judged_pictures": 100,
     "preview_pictures": 8,
 }
@@ -153,8 +155,8 @@ _SCENES: dict[str, dict[str, Any]] = {
         "vae_steps": 800,
         "unet_channels": (64,),
         "batch_size": 96,
-        "total_steps": 6000,
-        "lr": 6e-3,
+        "total_steps": 4500,
+        "lr": 3e-3,
         "eval_every": 1500,
     },
     "gpu": {
@@ -164,7 +166,7 @@ _SCENES: dict[str, dict[str, Any]] = {
         "vae_channels": (256,),
         "batch_size": 1024,
         "total_steps": 4000,
-        "lr": 4e-3,
+        "lr": 2e-3,
         "eval_every": 1000,
     },
 }
@@ -181,6 +183,9 @@ class FlowConfig(PartFields):
     time_sampling: Literal["uniform", "logit_normal"] = option("uniform", "how times are drawn")
     logit_mean: float = option(0.0, "for logit_normal; above 0 trains more on noisier latents")
     logit_std: PositiveFloat = option(1.0, "for logit_normal; how widely the times spread")
+    noisy_start_steps: NonNegativeInt = option(
+        0, "for logit_normal; first updates in almost pure noise, which fades over as many again"
+    )
     mse_share: PositiveFloat = option(0.9, "the squared error's share of the loss")
     mae_share: NonNegativeFloat = option(0.1, "the absolute error's share of the loss")
     balance_window: PositiveInt = option(256, "updates over which each loss's median is taken")
@@ -348,7 +353,14 @@ class FlowRecipe(Recipe[FlowConfig]):
         logit_mean = config.logit_mean if config.time_sampling == "logit_normal" else None
         keep_tags = config.keep_tags if config.shuffle_tags else None
         return NoisyLatents(
-            latents, text, config.caption_dropout, logit_mean, mirrored, keep_tags, config.logit_std
+            latents,
+            text,
+            config.caption_dropout,
+            logit_mean,
+            mirrored,
+            keep_tags,
+            config.logit_std,
+            config.noisy_start_steps,
         )
 
     def _in_effect(self) -> dict[str, Any]:
@@ -356,11 +368,12 @@ class FlowRecipe(Recipe[FlowConfig]):
         prepared = config.data_path and is_prepared(Path(config.data_path))
         inherited = config.base_model and not config.from_config
         new_vae = not (config.vae_path or inherited or prepared)
+        uniform = config.time_sampling == "uniform"
         unused = ["vae_channels", "vae_patch", "vae_steps", "vae_batch_size"] * (not new_vae)
         unused += ["resolution", "bucket_step", "max_aspect", "pad_pictures"] * bool(prepared)
         unused += ["unet_pointwise"] * bool(config.base_model)
         unused += ["lora_rank", "lora_alpha"] * (not config.use_lora)
-        unused += ["logit_mean", "logit_std"] * (config.time_sampling == "uniform")
+        unused += ["logit_mean", "logit_std", "noisy_start_steps"] * uniform
         unused += ["sample_set", "sample_pictures"] * bool(config.data_path)
         unused += ["scene_things"] * (not config._has_scenes)
         unused += ["max_aspect", "pad_pictures"] * config._has_scenes

@@ -27,6 +27,7 @@ from ..core.weights import load_weights
 from ..data._split import Split
 from ..data.reading import report_skipped, sample_path
 from ..data.tokenizers import load_tokenizer
+from ..families.seq2seq._rescaling import rescale
 from ..families.seq2seq.embeddings import grow_embeddings, head_is_tied
 from trainlib.families.seq2seq.model import (
     _rates,
@@ -67,13 +68,15 @@ _PRESETS: dict[str, dict[str, Any]] = {
     },
     "cpu": {
         "base_model": _SMALL,
-        "batch_size": 32,
-        "total_steps": 100,
+        "batch_size": 48,
+        "total_steps": 750,
         "dropout": 0.0,
-        "lr": 2e-3,
+        "rescale_weights": True,
+        "precision": "native",
+        "lr": 1.5e-3,
         "schedule": "linear",
         "warmup_share": 0.06,
-        "eval_every": 50,
+        "eval_every": 250,
         "eval_examples": 64,
     },
     "gpu": {
@@ -119,6 +122,7 @@ class Seq2SeqConfig(RecipeConfig):
     max_target_len: _Length = option(256, "tokens of a target; the rest is cut off")
     extend_vocabulary: bool = option(True, "add tokens for characters that the tokenizer lacks")
     new_tokens: PositiveInt = option(6000, "most word pieces to learn for a new alphabet")
+    rescale_weights: bool = option(False, "even out the sizes of a pretrained T5's weights")
     dropout: Share | None = option(None, "share of activations dropped; by default the model's own")
     layerdrop: Share | None = option(None, "share of layers skipped; by default the model's own")
 
@@ -297,6 +301,8 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
         if not self.config.from_config:
             base, mine = load_model(_base_name(self.config.base_model)), self.saved_weights()
             _grow(base, self.tokenizer, self.data()[0])
+            if self.config.rescale_weights and base.config.model_type == "t5":
+                rescale(base)
             weights = {name: weight for name, weight in base.state_dict().items() if name in mine}
             load_weights(mine, weights, self.config.base_model)
 
@@ -304,6 +310,8 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
         config = self.config
         unused = ["new_tokens"] * (not config.extend_vocabulary and not config.from_config)
         unused += ["layerdrop"] * (not any(_rates(self.model.config, "layerdrop")))
+        pretrained_t5 = self.model.config.model_type == "t5" and not config.from_config
+        unused += ["rescale_weights"] * (not pretrained_t5)
         return super()._in_effect() | asdict(self.form) | dict.fromkeys(unused)
 
     def data(self) -> tuple[Pairs, Pairs]:

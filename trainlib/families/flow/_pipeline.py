@@ -4,7 +4,7 @@
 __all__ = ['FlowPipeline']
 
 # %% ../../../nbs/families/flow/pipeline.ipynb #74efaed4
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from diffusers import DiffusionPipeline, ImagePipelineOutput
@@ -38,8 +38,8 @@ class FlowPipeline(DiffusionPipeline, StableDiffusionLoraLoaderMixin):
     """Text to image by flow matching, with a frozen language model reading the prompt."""
 
     model_cpu_offload_seq = "text_encoder->unet->vae"
-    _optional_components = ["text_encoder", "vae"]
-    _lora_loadable_modules = ["unet"]
+    _optional_components: ClassVar = ["text_encoder", "vae"]
+    _lora_loadable_modules: ClassVar = ["unet"]
 
     def __init__(  # type: ignore[no-untyped-def]
         self,

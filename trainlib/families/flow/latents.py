@@ -237,10 +237,12 @@ class NoisyLatents(Examples):
         mirrored: Latents | None = None,  # of the same pictures, flipped; used half of the time
         keep_tags: int | None = None,  # if given, the tags after so many are shuffled
         logit_std: float = 1.0,
+        noisy_start: int = 0,  # updates whose logit-normal times are moved towards the noise
     ) -> None:
         self.latents, self.text = latents, text
         self._mirrored, self._keep_tags, self._logit_std = mirrored, keep_tags, logit_std
         self.caption_dropout, self.logit_mean = caption_dropout, logit_mean
+        self._noisy_start = noisy_start
         self.skipped, self._buckets = len(latents.skipped), size_buckets(latents.shapes[:, 1:])
         self.fingerprint = fingerprint((), latents.fingerprint, latents.captions)
 
@@ -250,12 +252,17 @@ class NoisyLatents(Examples):
     def buckets(self) -> Indices:
         return self._buckets
 
+    def _logit_mean_at(self, step: int) -> float | None:
+        if self.logit_mean is None or not 0 < step < 2 * self._noisy_start:
+            return self.logit_mean
+        return self.logit_mean + 2.5 * min(1, 2 - step / self._noisy_start)
+
     def batch(self, rows: Rows) -> Batch:
         clean = torch.stack([self.latents.tensor(index) for index in rows.indices])
         noise, times, captions, random = torch.empty_like(clean), [], [], torch.Generator()
         for row, (index, seed) in enumerate(zip(rows.indices, rows.seeds(), strict=True)):
             noise[row].normal_(generator=random.manual_seed(seed))
-            times.append(draw_time(random, self.logit_mean, self._logit_std))
+            times.append(draw_time(random, self._logit_mean_at(rows.step), self._logit_std))
             dropped = rows.step and torch.rand((), generator=random) < self.caption_dropout
             captions.append("" if dropped else self.latents.captions[index])
             if rows.step and self._mirrored and torch.rand((), generator=random) < 0.5:

@@ -77,9 +77,19 @@ def _whole_weights(model: nn.Module) -> dict[str, Tensor]:
 
 def _make_pointwise(unet: Any) -> None:
     _keep_centres(unet, ["down_blocks.0.resnets.0.conv2", "mid_block.resnets.0.conv2"])
-    norm = unet.down_blocks[0].resnets[0].norm2
-    nn.init.constant_(norm.weight, 0.1)
-    nn.init.constant_(norm.bias, 2.0)
+    block = unet.down_blocks[0].resnets[0]
+    for layer in (block.norm1, block.conv1, block.time_emb_proj, block.norm2, block.conv2):
+        layer.requires_grad_(False)
+    nn.init.zeros_(block.norm2.weight)
+    nn.init.constant_(block.norm2.bias, 2.0)  # so conv2 meets a constant, and zeros at the edge
+    width = block.out_channels
+    angles = torch.pi / 8 * (torch.arange(width)[:, None] + 0.5) * torch.tensor([1, 3, 5, 7])
+    across, down, sides, ends = (0.85 / width * angles.cos()).T[..., None]
+    kernel = nn.init.zeros_(block.conv2.weight)
+    kernel[..., 1, 0], kernel[..., 1, 2] = sides / 2 + across, sides / 2 - across
+    kernel[..., 0, 1], kernel[..., 2, 1] = ends / 2 + down, ends / 2 - down
+    kernel[..., 1, 1] = -2 / 3 * (sides + ends)
+    nn.init.zeros_(block.conv2.bias)
 
 # %% ../../../nbs/families/flow/unet.ipynb #1bb8606f
 def load_part(kind: Any, name: str | Path, part: str) -> Any:

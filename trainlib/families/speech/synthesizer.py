@@ -156,7 +156,7 @@ def plot_speech(
         mel = log_mel(synthesizer.sound(codes, MEL_RATE))
         shades = colormaps["magma"].resampled(12)  # few shades make a small file
         panels[0].imshow(mel.T.numpy(), cmap=shades, **style)
-        panels[0].set(xticks=[], yticks=[], ylabel="pitch")
+        panels[0].set(xticks=[], yticks=[], ylabel="mel band")
     weights = alignment(synthesizer.model, ids, voice, codes)
     panels[-1].imshow(
         weights.T.numpy(), cmap="Blues", vmin=0, vmax=max(0.5, float(weights.max())), **style
