@@ -275,3 +275,10 @@ def test_noise_belongs_to_the_example_and_evaluation_keeps_captions(tmp_path):
     assert examples.batch(Rows(everyone))["kept"].all()
     late = NoisyLatents(examples.latents, text, logit_mean=1.0).batch(Rows(everyone))["t"]
     assert abs(whole["t"].mean() - 0.5) < 0.07 and abs(late.logit().mean() - 1) < 0.25
+
+    usual, eased = (
+        NoisyLatents(examples.latents, text, logit_mean=0.0, noisy_start=n) for n in (0, 10)
+    )
+    for step, shift in {0: 0, 1: 2.5, 10: 2.5, 15: 1.25, 20: 0, 99: 0}.items():  # 0 is evaluation
+        before, after = (each.batch(Rows(everyone, step=step))["t"] for each in (usual, eased))
+        assert torch.allclose(after.logit() - before.logit(), torch.tensor(shift * 1.0), atol=0.01)
