@@ -23,6 +23,7 @@ FAMILIES = {  # its recipe, its lesson, and the words in the names of its tests
     "scripted": ("scripted", "04", "scripted"),
     "seq2seq": ("seq2seq", "05", "seq2seq or test_pairs"),
     "speech": ("tts", "06", "tts or speech"),
+    "voice": ("voice", "06b", "voice or transcribe"),
     "flow": ("flow", "07", "flow or pictures"),
 }
 
@@ -79,7 +80,8 @@ def plan(only: str | None, slow: bool) -> dict[str, Callable[[], Result]]:
         "mypy": partial(run, "mypy"),
     }
     if only in FAMILIES:
-        recipe, only, words = FAMILIES[family := only]
+        family = "speech" if only == "voice" else only
+        recipe, only, words = FAMILIES[only]
         checks["chapters"] = partial(run, *chapters, f"families/{family}/*", f"recipes/{recipe}")
         checks["pytest"] = partial(run, *pytest, "-k", f"{words} or {only}_")
     elif only:

@@ -11,7 +11,7 @@ from trainlib.cli import main
 from trainlib.data.reading import sample_path
 from trainlib.families.speech.shards import write_shards
 
-RECIPES = ["gpt", "chat", "scripted", "seq2seq", "tts", "flow"]
+RECIPES = ["gpt", "chat", "scripted", "seq2seq", "tts", "voice", "flow"]
 COLOURS = ["red", "green", "blue", "yellow", "black", "orange"]
 QUICK = {"device": "cpu", "total_steps": 4, "save_every": 2, "eval_every": 2, "preview_every": 0}
 BART_SIZES = {"d_model": 16, "max_position_embeddings": 64} | {
@@ -57,8 +57,8 @@ def rows(name, file, colours=COLOURS):
 
 def data_for(name, folder):
     folder.mkdir(parents=True, exist_ok=True)
-    if name in ("tts", "flow"):
-        return (recordings if name == "tts" else pictures)(folder / "data")
+    if name in ("tts", "voice", "flow"):
+        return (pictures if name == "flow" else recordings)(folder / "data")
     if name in ("chat", "seq2seq"):
         return rows(name, folder / ("data.txt" if name == "chat" else "data.jsonl"))
     text = sample_path("plays/king_lear.txt").read_text("utf-8")[:6000]
@@ -81,12 +81,12 @@ def train(name, run, **fields):
 
 
 def out_for(name, folder):
-    return folder / {"tts": "out.wav", "flow": "out.png"}.get(name, "out.txt")
+    return folder / {"tts": "out.wav", "voice": "out.wav", "flow": "out.png"}.get(name, "out.txt")
 
 
 def generate(name, run, out, *flags):
     """The exit status of a short `trainlib generate`."""
-    brief = {"tts": ["--max_frames", 4], "flow": []}.get(name, ["--max_new_tokens", 4])
+    brief = {"tts": ["--max_frames", 4], "voice": [], "flow": []}.get(name, ["--max_new_tokens", 4])
     words = ["generate", run, "--prompt", "one", "--out", out, "--seed", 0, *brief, *flags]
     return main([*map(str, words), "--device", "cpu"])
 

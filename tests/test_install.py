@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 STRAYS = ("nbs/runs/stray.ipynb", "nbs/core/runs/stray.ipynb", "nbs/.ipynb_checkpoints/stray.ipynb")
-OUTS = {"tts": "tts.wav", "flow": "flow.png"}
+OUTS = {"tts": "tts.wav", "voice": "voice.wav", "flow": "flow.png"}
 # One process for all recipes, since importing the libraries takes longer than a smoke run.
 EVERY_RECIPE = f"""
 import sys

@@ -20,7 +20,7 @@ from trainlib.core.presets import Presets
 from trainlib.core.reporting import read_log
 
 ROOT = Path(__file__).parents[1]
-LESSONS = sorted(ROOT.glob("nbs/0[1-7]_*.ipynb"))
+LESSONS = sorted([*ROOT.glob("nbs/0[1-7]_*.ipynb"), *ROOT.glob("nbs/06b_*.ipynb")])
 NOTEBOOKS = [path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts]
 
 

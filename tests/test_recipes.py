@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from small import out_for
 from toy import TORCHRUN, At, files_limited_to
 
 from trainlib import api
@@ -111,10 +112,9 @@ def test_a_moved_run_evaluates_exports_and_generates(name, run, tmp_path, capsys
     assert measured == pytest.approx(read_json(run / "summary.json")["val_loss"], rel=1e-4)
     shutil.rmtree(f"{moved}/export")
     assert main(["export", moved, "--checkpoint", "last"]) == 0
-    out = tmp_path / {"tts": "out.wav", "flow": "out.png"}.get(name, "out.txt")
-    assert (
-        main(["generate", moved, "--prompt", "one", "--temperature", "0", "--out", str(out)]) == 0
-    )
+    out = out_for(name, tmp_path)
+    greedy = [] if name == "voice" else ["--temperature", "0"]
+    assert main(["generate", moved, "--prompt", "one", *greedy, "--out", str(out)]) == 0
     assert out.stat().st_size > 0
 
 

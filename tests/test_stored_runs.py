@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from small import out_for
 
 from trainlib import api
 from trainlib.core.files import read_json
@@ -26,7 +27,7 @@ def test_a_stored_run_evaluates_generates_and_continues(archive, tmp_path):
     stored = read_json(run / "summary.json")["val_loss"]
     assert api.evaluate(run, device="cpu")["val_loss"] == pytest.approx(stored, rel=0.02)
 
-    out = tmp_path / {"tts": "out.wav", "flow": "out.png"}.get(name, "out.txt")
+    out = out_for(name, tmp_path)
     api.generate(run, "one", out=out, seed=0, device="cpu")
     assert out.stat().st_size > 0
 

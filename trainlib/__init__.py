@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from trainlib.recipes.scripted import ScriptedRecipe as ScriptedRecipe
     from trainlib.recipes.seq2seq import Seq2SeqRecipe as Seq2SeqRecipe
     from trainlib.recipes.tts import TTSRecipe as TTSRecipe
+    from trainlib.recipes.voice import VoiceRecipe as VoiceRecipe
 
     __version__: str
 
@@ -77,6 +78,7 @@ _HOMES = {
     "recipes.scripted": "ScriptedRecipe",
     "recipes.seq2seq": "Seq2SeqRecipe",
     "recipes.tts": "TTSRecipe",
+    "recipes.voice": "VoiceRecipe",
 }
 _NAMES = {name: f"trainlib.{home}" for home, names in _HOMES.items() for name in names.split()}
 sys.meta_path.insert(0, Finder())

@@ -188,6 +188,34 @@ def _lessons(words: Sequence[str]) -> None:
     say(f"The course is in {folder}. Start with {folder / 'nbs' / 'index.ipynb'}.")
 
 
+def _transcribe(words: Sequence[str]) -> None:
+    """Cut long or unlabelled recordings into clips, and write their transcripts with Whisper."""
+    parser = _parser("transcribe", _transcribe.__doc__)
+    parser.add_argument("recordings", help="a sound file, or a folder of them")
+    parser.add_argument("--out", required=True, metavar="FOLDER", help="for clips and metadata.csv")
+    flags = {
+        "model": ("a Whisper model's name or folder [openai/whisper-small]", str),
+        "language": ("of the speech, as a code [en]", str),
+        "speaker": ("the name to give the speaker [default]", str),
+        "max_seconds": ("the longest clip [10]", float),
+        "device": ("auto, cpu, cuda, cuda:N or mps", str),
+        "progress": ("show progress bars [true]", bool),
+    }
+    for name, (help, kind) in flags.items():
+        _add_flag(parser, name, help, kind)
+    values = _parse(parser, words, ["out", *flags])
+    from trainlib.core.config import coerce
+    from trainlib.families.speech._labelling import transcribe
+
+    values |= {name: coerce(name, values[name], flags[name][1]) for name in flags.keys() & values}
+    added = transcribe(**values)
+    say(
+        f"Added {added['clips']} clips to {Path(values['out'], 'metadata.csv')}, and left out "
+        f"{added['wordless']} with no words. Check the {added['doubtful']} that have a note in its "
+        "review column. Train only on voices that you have the right to use."
+    )
+
+
 def _gather(words: Sequence[str]) -> None:
     """Download a recipe's models for an offline server: with no preset, those of cpu and gpu."""
     fields = _recipe_fields("gather", _gather.__doc__, words, "FOLDER")
@@ -210,7 +238,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected one is not UTF-8
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    functions = (_train, _generate, _eval, _export, _run, _lessons, _gather)
+    functions = (_train, _generate, _eval, _export, _run, _lessons, _gather, _transcribe)
     commands = {function.__name__[1:]: function for function in functions}
     parser = ArgumentParser("trainlib", description="Train and use the models of the course.")
     listing = parser.add_subparsers(dest="command", required=True)

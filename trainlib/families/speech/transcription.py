@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...core.errors import UserError
 from ...core.hardware import pick_device
 from ...core.pretrained import _without_warnings, pretrained
 
@@ -71,3 +72,32 @@ class Listener:
                 )
                 texts += self.processor.batch_decode(ids, skip_special_tokens=True)
         return [text.strip() for text in texts]
+
+    @torch.no_grad()
+    def _scored(self, waves: Sequence[Tensor], language: str) -> list[tuple[str, Tensor]]:
+        """Each clip's text in any language, and the probability of each of its tokens."""
+        clips = [wave.numpy() for wave in waves]
+        features = self.processor(clips, sampling_rate=16_000, return_tensors="pt").input_features
+        multilingual = getattr(self.model.generation_config, "is_multilingual", True)
+        with _without_warnings():
+            try:
+                found = self.model.generate(
+                    features.to(self.model.device, self.model.dtype),
+                    max_new_tokens=min(20 + max(map(len, clips)) // 1000, 440),
+                    return_dict_in_generate=True,
+                    output_scores=True,
+                    force_unique_generate_call=True,
+                    **({"language": language, "task": "transcribe"} if multilingual else {}),
+                )
+            except ValueError as error:
+                if "language" not in str(error):
+                    raise
+                raise UserError(f"Whisper has no language {language!r}. Give a code: en.") from None
+        chances = torch.stack([step.softmax(-1).amax(-1) for step in found.scores], 1).cpu()
+        ids = found.sequences[:, -chances.size(1) :].cpu()
+        ended = ids == self.processor.tokenizer.eos_token_id
+        texts = self.processor.batch_decode(ids, skip_special_tokens=True)
+        return [
+            (" ".join(text.split()), own[: int((~end).sum()) + 1])
+            for text, own, end in zip(texts, chances, ended, strict=True)
+        ]
