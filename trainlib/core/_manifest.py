@@ -13,6 +13,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
+from json import JSONDecodeError
+from lzma import LZMAError
 from pathlib import Path
 from typing import Any
 
@@ -119,9 +121,8 @@ def explaining_damage(folder: Path) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        if not (
-            names or isinstance(error, FileNotFoundError | SafetensorError | TemplateSyntaxError)
-        ):
+        signs = FileNotFoundError, JSONDecodeError, LZMAError, SafetensorError, TemplateSyntaxError
+        if not (names or isinstance(error, signs)):
             raise
         raise UserError(
             f"{folder} is incomplete or damaged ({names or error}). Copy it again. "

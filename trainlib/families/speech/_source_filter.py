@@ -67,7 +67,7 @@ def synthesise(frames: Tensor, seed: int = 0) -> Tensor:
     """Frames (frames, 82) to samples at 16 kHz."""
     length = (len(frames) - 1) * MEL_HOP
     pitch = F.interpolate(frames[None, None, :, PITCH], length, mode="linear")[0, 0]
-    hiss = torch.randn(length, generator=torch.Generator().manual_seed(seed))
+    hiss = torch.randn(length, generator=torch.Generator().manual_seed(seed % 2**64))
     hertz = torch.fft.rfftfreq(_SIZE, 1 / MEL_RATE)
     share = frames[:, VOICED, None] * ((5000 - hertz) / 800).sigmoid()
     buzz = _buzz(pitch.exp().clamp(40, 1000))
