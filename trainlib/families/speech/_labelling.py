@@ -95,7 +95,7 @@ def _doubts(clip: _Clip, text: str, confidence: Tensor) -> str:
     words, pace = re.findall(r"\w+", text.lower()), len(text) * clip.rate / len(clip.wave)
     triples = Counter(zip(words, words[1:], words[2:], strict=False))
     signs = {
-        "Whisper is unsure": confidence.min() < 0.2 or confidence.log().mean() < -0.5,
+        "Whisper is unsure": confidence.min() < 0.6,
         "cut with no pause": clip.forced,
         "too little or too much text for its length": not 3 < pace < 30,
         "repeats itself": max(triples.values(), default=0) > 2,

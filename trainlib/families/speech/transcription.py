@@ -96,7 +96,9 @@ class Listener:
         chances = torch.stack([step.softmax(-1).amax(-1) for step in found.scores], 1).cpu()
         ids = found.sequences[:, -chances.size(1) :].cpu()
         ended = ids == self.processor.tokenizer.eos_token_id
-        texts = self.processor.batch_decode(ids, skip_special_tokens=True)
+        texts = self.processor.batch_decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
         return [
             (" ".join(text.split()), own[: int((~end).sum()) + 1])
             for text, own, end in zip(texts, chances, ended, strict=True)
