@@ -30,8 +30,8 @@ def tagged(notebook, tag):
 
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 def test_the_parameters_cell_lists_every_field_as_none(path):
-    recipe = re.search(r"from trainlib\.recipes\.(\w+) import", path.read_text("utf-8"))
-    config = api.find_recipe(recipe[1]).config_class if recipe else Presets
+    recipes = re.findall(r"from trainlib\.recipes\.(\w+) import", path.read_text("utf-8"))
+    config = api.find_recipe(recipes[-1]).config_class if recipes else Presets
     notebook = nbformat.read(path, 4)
     [cell] = tagged(notebook, "parameters")
     assert sorted(assigned_names(cell.source)) == sorted([*config.options(), "teach"])
