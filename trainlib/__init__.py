@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         evaluate as evaluate,
         export as export,
         generate as generate,
+        preview as preview,
         train as train,
     )
     from trainlib.core.config import TrainConfig as TrainConfig
@@ -59,7 +60,7 @@ if TYPE_CHECKING:
     __version__: str
 
 _HOMES = {
-    "api": "evaluate export generate train",
+    "api": "evaluate export generate preview train",
     "core.config": "TrainConfig",
     "core.errors": "Stopped UserError",
     "core.losses": "IGNORE Loss MedianBalancer token_loss",

@@ -108,6 +108,8 @@ def _recipe_fields(
     parser.description = f"{description} {words[0]}: {kind.__doc__}"
     for name in positional:
         parser.add_argument(name)
+    if command == "preview":
+        _add_flag(parser, "out", "a folder for the pictures and clips; by default a temporary one")
     _add_fields(parser, kind.config_class)
     return _parse(parser, words[1:], list(kind.config_class.options()))
 
@@ -118,6 +120,12 @@ def _train(words: Sequence[str]) -> None:
     config = kind.config_class.from_preset(**fields)
     kind.train(config)
     say(f"The run is in {config.save_dir}: see summary.json, samples/ and export/.")
+
+
+def _preview(words: Sequence[str]) -> None:
+    """Show what `train` would train on, with the same flags. Trains nothing and writes no run."""
+    fields = _recipe_fields("preview", _preview.__doc__, words)
+    api.preview(words[0], **fields)
 
 
 def _generate(words: Sequence[str]) -> None:
@@ -238,7 +246,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected one is not UTF-8
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    functions = (_train, _generate, _eval, _export, _run, _lessons, _gather, _transcribe)
+    functions = (_preview, _train, _generate, _eval, _export, _run, _lessons, _gather, _transcribe)
     commands = {function.__name__[1:]: function for function in functions}
     parser = ArgumentParser("trainlib", description="Train and use the models of the course.")
     listing = parser.add_subparsers(dest="command", required=True)

@@ -5,9 +5,9 @@ __all__ = ['Presets', 'RecipeConfig']
 
 # %% ../../nbs/core/presets.ipynb #4d74f181
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt
 
@@ -66,15 +66,26 @@ class RecipeConfig(Presets):
     """The fields that every recipe has."""
 
     # These two are `free` since it is their contents that a continued run checks.
-    data_path: str | None = option(None, "your data; by default the sample", free=True, path=True)
+    data_path: str | None = option(
+        None, "a file, folder or Hub data set; by default the sample", free=True, path=True
+    )
     val_path: str | None = option(None, "held-out data; by default a share", free=True, path=True)
     val_share: Annotated[float, Field(gt=0, le=0.5)] = option(0.05, "the share to hold out")
     split_seed: NonNegativeInt = option(0, "decides what is held out")
+    data_config: str | None = option(None, "the configuration of a data set that has several")
+    data_split: str | None = option(None, "the data set's split to train on; by default train")
+    val_split: str | None = option(None, "its split to hold out; by default validation")
+    data_format: Literal["auto", "text", "json", "csv"] = option(
+        "auto", "read files as plain text, JSON or a table, whatever their names"
+    )
+    encoding: str = option("utf-8", "of text files, such as cp1252 or utf-16")
     base_model: str | None = option(
         None, "a run, folder, file or Hub name to start from", path=True
     )
     from_config: bool = option(False, "random weights and a tokenizer from the data; no download")
     cache_dir: str | None = option(None, "for prepared data; ~/.cache/trainlib if unset", free=True)
+    # For `preview`: of larger data, about so many bytes are read.
+    _sample: int | None = field(default=None, repr=False, compare=False)
 
     @property
     def cache(self) -> Path:

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from ._manifest import explaining_damage
+from ._survey import Survey, first_rows
 from .checkpoints import Checkpoints
 from .errors import UserError, explaining_disk_errors, notice, releasing_memory, say
 from .evaluation import evaluate
@@ -85,6 +86,16 @@ class Recipe(Task, Generic[_C]):
     @abstractmethod
     def generate(cls, export: Path, prompt: str) -> str:
         """Make something from an export. Added keyword arguments become command-line flags."""
+
+    @classmethod
+    def _survey(cls, config: _C, media: Path) -> Survey:
+        """For `preview`. `save_dir` is a temporary folder; pictures and clips go into `media`."""
+        hardware = Hardware.join("cpu")
+        _prepare(cls, config, hardware)
+        train, val = _build(cls, config, hardware).data()
+        rows, updates = first_rows(train, config)
+        shown = [[(f"{name}: {tensor[0]}", False)] for name, tensor in train.batch(rows).items()]
+        return Survey(len(train), len(val), updates_per_epoch=updates, examples=shown)
 
     def _in_effect(self) -> dict[str, Any]:
         return dict.fromkeys(["val_share", "split_seed"] if self.config.val_path else [])

@@ -4,11 +4,12 @@
 __all__ = ['MAX_LINE', 'sample_path', 'existing', 'files_in', 'open_text', 'numbered_lines', 'hold_out', 'report_skipped']
 
 # %% ../../nbs/data/reading.ipynb #59930179
+import io
 import os
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -17,9 +18,10 @@ from ..core._ownership import MARKER, own_names, write_early
 from ..core.errors import UserError, is_main_process, notice
 from ..core.files import _expanded
 from ..core.samplers import Indices
+from ._opening import MAX_LINE as _MAX_LINE, USUAL, Reading, container, open_bytes
 
 # %% ../../nbs/data/reading.ipynb #ae50cf51
-MAX_LINE = 1_000_000  # characters in a file that holds one example to a line
+MAX_LINE = _MAX_LINE  # characters in a file that holds one example to a line
 
 
 def sample_path(name: str) -> Path:
@@ -37,47 +39,92 @@ def existing(path: str | Path) -> Path:
     return path
 
 
-def files_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
+def files_in(folder: Path, suffixes: Collection[str], how: Reading = USUAL) -> list[Path]:
     """The files below `folder` with these lower-case suffixes, in any case.
 
     Hidden files are left out, and so are run folders, whose previews are no training data.
     """
-    found: list[Path] = []
-    for place, folders, names in os.walk(folder):
-        ours = own_names(Path(place)) if MARKER in names else []
-        folders[:] = [n for n in folders if not n.startswith((".", "__MACOSX")) and n not in ours]
-        files = (Path(place, n) for n in names if not n.startswith(".") and n not in ours)
-        found += [file for file in files if file.suffix.lower() in suffixes and file.is_file()]
+    return [f for f in _every_file(folder, how) if f.suffix.lower() in suffixes and f.is_file()]
+
+
+def _every_file(folder: Path, how: Reading) -> list[Path]:
+    """Links that lead nowhere are among them. A linked folder is read once."""
+    found, seen, waiting = list[Path](), set(), [folder]
+    for top in waiting:  # links come last, so that a file keeps its real name
+        for place, folders, names in os.walk(top):
+            if (real := os.path.realpath(place)) in seen:
+                folders.clear()
+                continue
+            seen.add(real)
+            ours = own_names(Path(place)) if MARKER in names else []
+            folders[:] = [
+                n for n in folders if not n.startswith((".", "__MACOSX")) and n not in ours
+            ]
+            found += [Path(place, n) for n in names if not n.startswith(".") and n not in ours]
+            links = (Path(place, n) for n in sorted(folders) if how.corrected)
+            waiting += [
+                f for f in links if f.is_symlink() and f.resolve() not in folder.resolve().parents
+            ]
     return sorted(found, key=lambda file: file.parts)
 
 # %% ../../nbs/data/reading.ipynb #ccc22aae
+_REMEDY = "Set encoding to the file's own, such as cp1252 or utf-16-le, or save it as UTF-8."
+
+
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, how: Reading = USUAL) -> Iterator[TextIO]:
     """Open a user's text file for reading."""
     if existing(path).is_dir():
         raise UserError(f"{path} is a folder. Name a file in it.")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
+    if (kind := container(path, how)) in ("parquet", "arrow"):
+        raise UserError(f"{path} is not a text file: it is in the {kind} format.")
+    with open_bytes(path) as (contents, _), io.TextIOWrapper(contents, how.encoding) as file:
+        try:
+            start = file.read(1000)
+            if how.corrected and 5 * sum(letter < "\t" for letter in start) > len(start):
+                raise UnicodeError
+            file.seek(0)
+            file.read(start.startswith("\ufeff"))
             yield file
-    except UnicodeDecodeError:
-        with path.open(encoding="utf-8", errors="replace") as file:
-            line = next((n for n, text in enumerate(file, 1) if "\ufffd" in text), 1)
-        raise UserError(
-            f"{path}, line {line}: this is not UTF-8 text. "
-            'Save it again as UTF-8 ("CSV UTF-8" in Excel).'
-        ) from None
+        except UnicodeError as error:
+            raise UserError(
+                f"{path}, line {_bad_line(path, how, error)}: this is not {how.encoding.upper()} "
+                f"text. {_REMEDY}"
+            ) from None
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+def _bad_line(path: Path, how: Reading, error: UnicodeError) -> int:
+    if not isinstance(error, UnicodeDecodeError):
+        return 1
+    with open_bytes(path) as (contents, _), suppress(UnicodeError):
+        file = io.TextIOWrapper(contents, how.encoding, errors="replace")
+        return next((n for n, text in enumerate(file, 1) if "\ufffd" in text), 1)
+    return 1
+
+
+def _sample_ends(file: Any, how: Reading) -> bool:
+    """Whether a sample has read its share of this open text file."""
+    return (
+        bool(how.first_bytes)
+        and getattr(file.buffer, "packed", file.buffer).tell() > how.first_bytes
+    )
+
+
+def _too_long(place: str, how: Reading) -> UserError:
+    return UserError(
+        f"{place}: longer than {how.row_limit:,} characters. Put each example in a row of its own."
+    )
+
+
+def numbered_lines(path: Path, how: Reading = USUAL) -> Iterator[tuple[int, str]]:
     """Every line of a file, with its number from 1 and its newline."""
-    with open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-            if len(line) > MAX_LINE:
-                raise UserError(
-                    f"{path}, line {number}: longer than {MAX_LINE:,} characters. "
-                    "Put each example on a line of its own."
-                )
+    with open_text(path, how) as file:
+        for number, line in enumerate(iter(lambda: file.readline(how.row_limit + 1), ""), 1):
+            if len(line) > how.row_limit:
+                raise _too_long(f"{path}, line {number}", how)
             yield number, line
+            if _sample_ends(file, how):
+                return
 
 # %% ../../nbs/data/reading.ipynb #8724293d
 def hold_out(count: int, share: float, split_seed: int) -> tuple[Indices, Indices]:

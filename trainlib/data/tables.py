@@ -4,135 +4,23 @@
 __all__ = ['json_lines', 'read_table']
 
 # %% ../../nbs/data/tables.ipynb #a18dd6bc
-import csv
-import json
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import UserError, notice
-from .reading import MAX_LINE, numbered_lines
+from ._json import json_objects
+from ._opening import USUAL, Reading
+from ._rows import read_rows
 
 # %% ../../nbs/data/tables.ipynb #80bba545
 def json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The objects of a JSON Lines file with their line numbers. Numbers stay as written."""
-    for number, line in numbered_lines(path):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line, parse_int=str, parse_float=str, strict=False)
-            json.dumps(row, ensure_ascii=False).encode()  # half of an escaped emoji is no text
-        except (ValueError, RecursionError) as error:
-            deep = isinstance(error, RecursionError)
-            cause = "nested too deeply" if deep else getattr(error, "msg", "a broken \\u escape")
-            raise UserError(
-                f"{path}, line {number}: not valid JSON ({cause}). Write one object on each line, "
-                "with no list around them and no comments."
-            ) from None
-        if not isinstance(row, dict):
-            raise UserError(f"{path}, line {number}: each line must be one JSON object, in braces.")
-        yield number, row
-
-
-def _key(name: str) -> str:
-    return "_".join(name.casefold().split())
-
-
-def _json_rows(path: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, row in json_lines(path):
-        cells = {_key(name): value for name, value in row.items()}
-        for name in required:
-            if _key(name) not in cells:
-                raise UserError(f"{path}, line {number}: no {name!r}, only {list(row)}.")
-        yield number, cells
-
-# %% ../../nbs/data/tables.ipynb #2a5ed227
-def _find_header(path: Path, required: Sequence[str]) -> tuple[int, str, list[str]]:
-    top = [(number, line) for number, line in islice(numbered_lines(path), 20) if line.strip()]
-    for number, line in top:
-        for delimiter in ",;\t":
-            names = [
-                _key(name)
-                for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            ]
-            counts = [names.count(_key(name)) for name in required]
-            if all(counts):
-                if max(counts) > 1:
-                    raise UserError(
-                        f"{path}, line {number}: a column name is there twice. Rename one."
-                    )
-                if number != top[0][0]:
-                    notice(f"{path.name}: ignoring what stands above the header on line {number}.")
-                return number, delimiter, names
-    found = f"Its first line is {top[0][1].strip()[:80]!r}." if top else "It is empty."
-    raise UserError(f"{path} needs a header row with the columns {', '.join(required)}. {found}")
-
-
-def _records(
-    path: Path, header: int, delimiter: str, quoted: bool
-) -> Iterator[tuple[int, list[str]]]:
-    lines = (line for number, line in numbered_lines(path) if number > header)
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(
-        lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True
-    )
-    start = header + 1
-    try:
-        for cells in reader:
-            yield start, cells
-            start = header + reader.line_num + 1
-    except csv.Error as error:
-        raise _BadQuotes(
-            f"{path}, line {start}: {error}. Put a cell that has quotation marks inside "
-            "quotation marks, and double its own."
-        ) from None
-
-
-class _BadQuotes(UserError):
-    pass
-
-
-def _is_quoted(path: Path, header: int, delimiter: str) -> bool:
-    # Spreadsheets quote the cells of a TSV file; in most others a quotation mark is just text.
-    try:
-        records = _records(path, header, delimiter, quoted=True)
-        return delimiter != "\t" or not any("\t" in cell for _, row in records for cell in row)
-    except _BadQuotes:
-        return False
-
-
-def _csv_rows(path: Path, required: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    header, delimiter, names = _find_header(path, required)
-    needed = max(names.index(_key(name)) for name in required) + 1
-    for number, cells in _records(path, header, delimiter, _is_quoted(path, header, delimiter)):
-        if not "".join(cells).strip():
-            continue
-        if len(cells) < needed or "".join(cells[len(names) :]).strip():
-            raise UserError(
-                f"{path}, line {number}: {len(cells)} cells under a header of {len(names)}. Give "
-                f"every column, and put quotation marks around a cell that contains {delimiter!r}."
-            )
-        yield number, dict(zip(names, cells, strict=False))
+    """The objects of a JSON file with their line numbers. Numbers stay as written."""
+    return json_objects(path, USUAL)
 
 
 def read_table(
-    path: Path, required: Sequence[str], optional: Sequence[str] = ()
+    path: Path, required: Sequence[str], optional: Sequence[str] = (), how: Reading = USUAL
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """The line number and the stripped cells of each row. An absent or null cell is ""."""
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
-        raise UserError(f'{path} is not a text file. Save it as "CSV UTF-8" or as JSON Lines.')
-    rows = _json_rows if path.suffix.lower() in (".jsonl", ".json", ".ndjson") else _csv_rows
-    for number, cells in rows(path, required):
-        row = {name: cells.get(_key(name)) for name in (*required, *optional)}
-        for name, cell in row.items():
-            if isinstance(cell, list | dict):
-                raise UserError(
-                    f"{path}, line {number}: {name!r} must be text, not a list or object."
-                )
-        yield number, {name: _as_text(cell) for name, cell in row.items()}
-
-
-def _as_text(cell: object) -> str:
-    return json.dumps(cell) if isinstance(cell, bool) else str(cell or "").strip()
+    """The line number and the tidy cells of each row. An absent or null cell is ""."""
+    for row in read_rows(path, how, [required], optional):
+        yield row.number, {name: row.text(name) for name in (*required, *optional)}
