@@ -5,12 +5,14 @@ __all__ = ['Share', 'LENGTH', 'WARMUP', 'FLOOR', 'option', 'coerce', 'TrainConfi
 
 # %% ../../nbs/core/config.ipynb #67e7b55a
 import json
+import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, get_origin
+from typing import Annotated, Any, Literal, Self, TypeVar, cast, get_origin
 
 from pydantic import (
     ConfigDict,
@@ -62,6 +64,19 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
 LENGTH = ("total_steps", "epochs")
 WARMUP = ("warmup_steps", "warmup_share", "warmup_epochs")
 FLOOR = ("min_lr", "min_lr_share")
+
+
+class _Unsaid(str):
+    """A default that can be told from the same word given by the user."""
+
+
+def _ranked(best_by: str, measures: Mapping[str, float | None]) -> float:
+    """The measure that `best_by` names, such that lower is better. Infinite if there is none."""
+    direction, _, name = best_by.partition(":")
+    value = measures.get(name)
+    if value is None or not math.isfinite(value):
+        return math.inf
+    return value if direction == "min" else -value
 
 
 def _checked(item: Any, value: Any) -> Any:
@@ -145,7 +160,17 @@ class TrainConfig:
     save_every: NonNegativeInt = option(1000, "updates between checkpoints; 0 is off", free=True)
     save_each_epoch: bool = option(False, "also save when an epoch ends", free=True)
     keep_last: NonNegativeInt = option(2, "checkpoints kept beside the best; 0 is all", free=True)
-    export_weights: Literal["last", "best"] = option("last", "which to export", free=True)
+    export_weights: Literal["last", "best"] = option(
+        cast(Literal["last"], _Unsaid("last")),
+        "which to export; best if patience is set",
+        free=True,
+    )
+    patience: NonNegativeInt | None = option(
+        None, "stop after this many evaluations with no new best; 0 or unset is off", free=True
+    )
+    best_by: str = option(
+        "min:val_loss", "what best means: min:NAME or max:NAME of a held-out measure", free=True
+    )
 
     progress: bool = option(True, "show the progress bar, the plot and previews", free=True)
     trackers: tuple[Literal["tensorboard", "wandb", "comet"], ...] = option(
@@ -155,8 +180,16 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         for item in fields(self):
-            if item.metadata:
-                object.__setattr__(self, item.name, _checked(item, getattr(self, item.name)))
+            if item.metadata and not isinstance(value := getattr(self, item.name), _Unsaid):
+                object.__setattr__(self, item.name, _checked(item, value))
+        said = self.was_given("export_weights") and not isinstance(self.export_weights, _Unsaid)
+        if self.patience and not said:
+            object.__setattr__(self, "export_weights", "best")
+        if not re.fullmatch("(min|max):.+", self.best_by):
+            raise UserError(
+                f"best_by cannot be {self.best_by!r}. Say which way is better, "
+                "as in min:val_loss or max:accuracy."
+            )
         for group in (LENGTH, WARMUP, FLOOR):
             chosen = [name for name in group if getattr(self, name) is not None]
             if len(chosen) > 1:
@@ -168,7 +201,8 @@ class TrainConfig:
         return {item.name: item for item in fields(cls) if item.metadata}
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.options()}
+        values = {name: getattr(self, name) for name in self.options()}
+        return {name: str(v) if isinstance(v, _Unsaid) else v for name, v in values.items()}
 
     def _local_paths(self) -> dict[str, Path]:
         """The whole paths of the settings that name a file or folder, and not a Hub model."""
