@@ -94,7 +94,7 @@ def test_ljspeech_uses_the_spelled_out_text_and_keeps_quotes(folder):
         ("a|x\nc|y\n", r"metadata.csv, line 2: .*c\.wav"),
         ("a|x|x|remark\n", "line 1: over three cells"),
         ("a|x\nb||\n", "metadata.csv, line 2: b.wav has an empty"),
-        ("file,words\nwavs/a.wav,x\n", "columns file_name, text"),
+        ("take,words\nwavs/a.wav,x\n", "columns file_name, text.*'take,words'.*text_column"),
         ("file_name,text\n", "lists no recordings"),
         ("My clips\na|x\n", "first line is 'My clips'"),
         ("file_name,text\nwavs/a.wav,café\n".encode("cp1252"), "line 2: this is not UTF-8"),

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 from pydantic import PositiveInt
 
+from ..core._survey import Survey
 from ..core.config import Share, option
 from ..core.errors import UserError
 from ..core.files import _expanded, read_json
@@ -23,11 +24,13 @@ from ..core.runs import _copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
 from ..core.weights import save_weights, weights_of
+from ..families.speech._layouts import are_shards
+from ..families.speech._surveys import survey_tts
 from ..families.speech.front_end import FrontEnd, read_speaker_vector
 from ..families.speech.model import SpeechModel, SpeechShape
 from ..families.speech.other_codecs import Decoder, import_decoder, names_an_object
 from ..families.speech.prepare import load_base, prepare_speech
-from ..families.speech.selection import SpeechFields, select_all, select_split
+from ..families.speech.selection import SpeechFields, _select_split, select_all
 from ..families.speech.speaking import generate_codes
 from trainlib.families.speech.synthesizer import (
     Synthesizer,
@@ -142,7 +145,7 @@ _passed_decoder: ContextVar[Decoder | None] = ContextVar("decoder", default=None
 
 
 class TTSRecipe(Recipe[TTSConfig]):
-    """Train a text-to-speech model on a folder of recordings, or of prepared .pt shards."""
+    """Train a text-to-speech model on recordings with transcripts, or on prepared .pt shards."""
 
     model: SpeechModel
     unit = "codes"
@@ -185,6 +188,10 @@ class TTSRecipe(Recipe[TTSConfig]):
         names = ("embed_dim", "n_heads", "ffn_dim", "encoder_layers", "decoder_layers")
         prepare_speech(config, {name: getattr(config, name) for name in names}, assets)
 
+    @classmethod
+    def _survey(cls, config: TTSConfig, media: Path) -> Survey:
+        return survey_tts(config, media)
+
     def initialize(self) -> None:
         load_base(self.model, self.config)
 
@@ -192,16 +199,24 @@ class TTSRecipe(Recipe[TTSConfig]):
         config, sizes = self.config, asdict(self.model.shape)
         del sizes["max_frames"]  # the setting of that name is for reading shards
         inherits = config.base_model and not config.from_config
-        unused = ["max_seconds"] if config.has_shards else ["max_frames"]
+        # An export is also made of a run whose data is gone.
+        has_shards = (
+            are_shards(self._files.train)
+            if self._files
+            else not self.synthesizer.front_end.alphabet
+        )
+        unused = ["max_seconds"] if has_shards else ["max_frames"]
         unused += ["val_share"] * bool(config.val_path) + ["sample_clips"] * bool(config.data_path)
         unused += ["max_joined_words"] * (not config.joined_examples)
-        unused += ["codec"] * bool(inherits and not config.has_shards)
-        return sizes | dict.fromkeys(unused)
+        unused += ["codec"] * bool(inherits and not has_shards)
+        return (
+            sizes | dict.fromkeys(unused) | (self._files.in_effect(config) if self._files else {})
+        )
 
     def data(self) -> tuple[Utterances, Utterances]:
-        train, self._held_out = (
-            part.utterances(self.model.shape) for part in select_split(self.config, self.assets)
-        )
+        found = self.config._found()
+        self._files, parts = found.data, _select_split(found, self.config, self.assets)
+        train, self._held_out = (part.utterances(self.model.shape) for part in parts)
         return train, self._held_out
 
     def read(self, path: Path) -> Utterances:

@@ -13,6 +13,7 @@ import torch
 from matplotlib.figure import Figure
 from pydantic import NonNegativeInt, PositiveInt
 
+from ..core._survey import Survey
 from ..core.config import Share, option
 from ..core.errors import UserError
 from ..core.files import _expanded, read_json, write_text
@@ -25,18 +26,20 @@ from ..core.task import Batch, Examples, Sums
 from ..core.weights import save_weights, weights_of
 from ..data.reading import report_skipped
 from ..families.speech._aligned import Aligned
+from ..families.speech._layouts import Found
+from ..families.speech._surveys import survey_voice
 from trainlib.families.speech._voice_assets import (
     VoiceFields,
-    divide,
+    held_part,
     load_base,
+    parts_of,
     prepare_voice,
-    usable,
 )
 from ..families.speech._voice_model import VoiceModel
 from ..families.speech._voice_script import script
 from ..families.speech.audio import write_audio
 from ..families.speech.mel import log_mel
-from ..families.speech.recordings import Recording, read_recordings
+from ..families.speech.recordings import Recording
 from ..families.speech.transcription import DEFAULT_LISTENER
 from ..families.speech.voice import Voice
 
@@ -137,6 +140,10 @@ class VoiceRecipe(Recipe[VoiceConfig]):
         reasons = [reason for part in recipe.data() for reason in part.reasons]
         report_skipped(reasons, Path(config.save_dir) / "skipped.txt")
 
+    @classmethod
+    def _survey(cls, config: VoiceConfig, media: Path) -> Survey:
+        return survey_voice(config, media)
+
     def initialize(self) -> None:
         load_base(self.voice, self.config)
 
@@ -150,16 +157,17 @@ class VoiceRecipe(Recipe[VoiceConfig]):
         return clips
 
     def data(self) -> tuple[Aligned, Aligned]:
-        train, held, unread = divide(self.config, self.language)
-        examples = self._aligned(train, unread)
+        found, train, held = parts_of(self.config, self.language)
+        self._files, examples = found.data, self._aligned(train.items, train.skipped + held.skipped)
         try:
-            self._held_out = self._aligned(held)
+            self._held_out = self._aligned(held.items)
         except UserError as error:
             raise UserError(f"Nothing is left to hold out. {error} Raise val_share.") from None
         return examples, self._held_out
 
     def read(self, path: Path) -> Aligned:
-        return self._aligned(*usable(read_recordings(path), self.config))
+        part = held_part(Found.to_judge(path, self.config), self.config)
+        return self._aligned(part.items, part.skipped)
 
     def loss(self, batch: Batch) -> Loss:
         errors = self.model(batch["tokens"], batch["speaker"], batch["durations"], batch["frames"])

@@ -23,10 +23,12 @@ from tqdm import tqdm
 
 from ...core.errors import UserError, notice
 from ...core.files import _expanded, fingerprint, write_text
+from ...data._csv import find_header
+from ...data._opening import USUAL
 from ...data.reading import existing, files_in, open_text
-from ...data.tables import _find_header, read_table
+from ...data.tables import read_table
 from ._cutting import cut_at_pauses
-from .audio import AUDIO_SUFFIXES, resample
+from .audio import _OTHER_SOUND, AUDIO_SUFFIXES, _open_long, resample
 from .recordings import metadata_file
 from .transcription import Listener
 
@@ -49,12 +51,13 @@ def _done(out: Path) -> set[str]:
 
 
 def _add_rows(table: Path, rows: Sequence[dict[str, str]]) -> None:
-    _, separator, columns = _find_header(table, ("file_name", "text"))
+    header = find_header(table, USUAL, [("file_name", "text")])
+    assert header, "`_done` has read the table"
     with open_text(table) as file:
         text = io.StringIO()
         text.write("" if file.read().endswith("\n") else "\n")
     writer = csv.DictWriter(
-        text, columns, extrasaction="ignore", delimiter=separator, lineterminator="\n"
+        text, header.names, extrasaction="ignore", delimiter=header.delimiter, lineterminator="\n"
     )
     writer.writerows(rows)
     with table.open("a", encoding="utf-8", newline="") as file:
@@ -72,7 +75,7 @@ class _Clip:
 def _clips(files: Sequence[Path], done: set[str], most: float, show: bool) -> Iterator[_Clip]:
     for path in tqdm(files, unit=" files", file=sys.stdout, disable=not show or len(files) < 2):
         try:
-            with path.open("rb") as handle, soundfile.SoundFile(handle) as file:
+            with _open_long(path) as file:
                 pieces, source = cut_at_pauses(file, most), fingerprint([path])[:8]
                 if not pieces:
                     notice(f"{path} has no speech in it.")
@@ -104,9 +107,6 @@ def _doubts(clip: _Clip, text: str, confidence: Tensor) -> str:
     return " and ".join(sign for sign, shows in signs.items() if shows)
 
 # %% ../../../nbs/families/speech/labelling.ipynb #transcribe
-_OTHER_SOUND = (".m4a", ".aac", ".wma", ".mp4", ".webm", ".aiff", ".aif")
-
-
 def _sources(recordings: Path, out: Path) -> list[Path]:
     found = [recordings] if recordings.is_file() else []
     found += files_in(recordings, (*AUDIO_SUFFIXES, *_OTHER_SOUND))

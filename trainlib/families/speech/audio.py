@@ -5,7 +5,10 @@ __all__ = ['AUDIO_SUFFIXES', 'resample', 'write_audio', 'read_speech']
 
 # %% ../../../nbs/families/speech/audio.ipynb #8a47cd1c
 import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import soundfile
 import torch
@@ -13,9 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.errors import UserError
+from ...data._sources import SOUND
 
 # %% ../../../nbs/families/speech/audio.ipynb #fc1e41d7
-AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".opus")
+AUDIO_SUFFIXES = SOUND
+_OTHER_SOUND = (".m4a", ".aac", ".wma", ".mp4", ".webm", ".aiff", ".aif")
 
 
 def resample(wave: Tensor, rate: int, new_rate: int) -> Tensor:
@@ -27,19 +32,76 @@ def resample(wave: Tensor, rate: int, new_rate: int) -> Tensor:
     return torch.from_numpy(resample_poly(wave.numpy(), new_rate, rate)).float()
 
 
-def _read_audio(path: Path, rate: int | None = None, max_seconds: float = 600.0) -> Tensor:
+class _SoundFile(soundfile.SoundFile):
+    """Also reads a file that was written as a stream, whose header gives no length."""
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.frames > 2**62
+
+    def seekable(self) -> bool:
+        return super().seekable() and not self.is_streamed
+
+    def pieces(self) -> Iterator[Tensor]:
+        while len(piece := self.read(1 << 16, "float32", always_2d=True)):
+            yield torch.from_numpy(piece)
+
+
+def _polarity(pieces: Iterable[Tensor], channels: int) -> Tensor:
+    """For each channel, -1 if it is the loudest one upside down, and otherwise 1."""
+    products = sum((piece.T @ piece for piece in pieces), torch.zeros(channels, channels))
+    sizes = products.diag().sqrt()
+    return torch.where(products[sizes.argmax()] < -0.5 * sizes * sizes.max(), -1.0, 1.0)
+
+
+def _samples(path: Path, file: _SoundFile, max_seconds: float, corrected: bool) -> Tensor:
+    """(samples, channels)"""
+    if file.is_streamed and corrected:
+        pieces = [torch.zeros(0, file.channels)]
+        for piece in file.pieces():
+            pieces.append(piece)
+            if sum(map(len, pieces)) > max_seconds * file.samplerate:
+                raise UserError(f"{path} lasts over {max_seconds:g} s. Cut it up.")
+        return torch.cat(pieces)
+    if (seconds := file.frames / file.samplerate) > max_seconds:
+        raise UserError(f"{path} lasts {seconds:.1f} s, over {max_seconds:g} s. Cut it up.")
+    if not file.frames and path.stat().st_size > 4096:
+        raise UserError(f"{path} has a header that says it is empty. Save it again.")
+    return torch.from_numpy(file.read(file.frames, "float32", always_2d=True))
+
+
+def _read_audio(
+    path: Path, rate: int | None = None, max_seconds: float = 600.0, corrected: bool = True
+) -> Tensor:
     """A file as mono samples at `rate`; by default, at its own."""
     try:
-        with path.open("rb") as handle, soundfile.SoundFile(handle) as file:
-            own_rate, seconds = file.samplerate, file.frames / file.samplerate
-            if seconds > max_seconds:
-                raise UserError(f"{path} lasts {seconds:.1f} s, over {max_seconds:g} s. Cut it up.")
-            wave = torch.from_numpy(file.read(dtype="float32", always_2d=True)).mean(1)
+        with path.open("rb") as handle, _SoundFile(handle) as file:
+            own_rate, samples = file.samplerate, _samples(path, file, max_seconds, corrected)
     except (soundfile.SoundFileError, OSError):
         raise UserError(f"{path} is unreadable. Save it as WAV, FLAC, OGG or MP3.") from None
-    if not wave.isfinite().all():
+    if corrected and samples.size(1) > 1:
+        samples = samples * _polarity([samples], samples.size(1))
+    if not (wave := samples.mean(1)).isfinite().all():
         raise UserError(f"{path} is unreadable: some samples are not numbers. Save it again.")
     return resample(wave, own_rate, rate or own_rate) if len(wave) else wave
+
+
+@contextmanager
+def _open_long(path: Path) -> Iterator[soundfile.SoundFile]:
+    """A recording of any length, in which one can seek and whose channels can be averaged."""
+    with path.open("rb") as handle, _SoundFile(handle) as file:
+        signs = _polarity(file.pieces() if file.channels > 1 else (), file.channels)
+    with path.open("rb") as handle, _SoundFile(handle) as file:
+        if file.seekable() and signs.min() > 0:
+            yield file
+            return
+        with TemporaryFile() as copy:
+            with soundfile.SoundFile(copy, "w", file.samplerate, 1, "FLOAT", format="W64") as mono:
+                for piece in file.pieces():
+                    mono.write((piece * signs).mean(1).numpy())
+            copy.seek(0)
+            with soundfile.SoundFile(copy, "r") as mono:
+                yield mono
 
 
 def write_audio(path: Path, wave: Tensor, rate: int) -> None:
@@ -51,9 +113,14 @@ def write_audio(path: Path, wave: Tensor, rate: int) -> None:
     path.write_bytes(data.getvalue())
 
 # %% ../../../nbs/families/speech/audio.ipynb #cbc01821
-def read_speech(path: Path, rate: int, max_seconds: float = 600.0) -> Tensor:
-    """A clip without its quiet ends, at a standard level. A silent one is an error."""
-    wave = _read_audio(path, rate, max_seconds)
+def read_speech(
+    path: Path, rate: int, max_seconds: float = 600.0, corrected: bool = True
+) -> Tensor:
+    """A clip without its quiet ends, at a standard level. A silent one is an error.
+
+    Without `corrected`, it is read as for a run that began before format 3.
+    """
+    wave = _read_audio(path, rate, max_seconds, corrected)
     if not len(wave) or wave.abs().max() < 1e-3:
         raise UserError(f"{path} is silent. Record it again.")
     window, margin = rate // 100, 5  # windows of 10 ms

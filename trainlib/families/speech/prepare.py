@@ -4,7 +4,6 @@
 __all__ = ['prepare_speech', 'load_base']
 
 # %% ../../../nbs/families/speech/prepare.ipynb #d47cad0a
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
@@ -22,7 +21,7 @@ from ...core.files import cached, fingerprint, read_json, write_json
 from ...core.pretrained import locate
 from ...core.weights import load_weights, weights_of
 from ...data.reading import report_skipped
-from .audio import read_speech
+from ._layouts import Found, are_shards
 from .codec import MelCodec
 from .front_end import FrontEnd
 from .mel import MEL_RATE
@@ -31,15 +30,18 @@ from .other_codecs import load_codec, names_an_object
 from trainlib.families.speech.recordings import (
     Alphabet,
     Recording,
+    _entry_name,
     sample_recordings,
     with_progress,
 )
 from trainlib.families.speech.selection import (
     Selection,
     SpeechFields,
-    _training_recordings,
+    _held_clips,
+    _select_split,
+    _split_shards,
+    _training_part,
     encode_recordings,
-    select_split,
     split_recordings,
 )
 from .shards import Shards
@@ -65,7 +67,7 @@ def _fit(recordings: Sequence[Recording], config: SpeechFields) -> FrontEnd:
     def build(folder: Path) -> None:
         features, waves, room = [], [], 20 * 60 * MEL_RATE
         for item in with_progress(chosen, "fitting", config.progress):
-            wave = read_speech(item.file, MEL_RATE, math.inf)
+            wave = item._sound(MEL_RATE)
             features.append(voice_features(wave))
             if room > 0 and item.file in for_codec:
                 waves.append(wave)
@@ -75,21 +77,28 @@ def _fit(recordings: Sequence[Recording], config: SpeechFields) -> FrontEnd:
         FrontEnd(None, codec, encoder).save(folder)
 
     settings = names, len(for_codec), sizes, speaker_dim, config.split_seed, bool(config.codec)
-    name = f"front-end-{fingerprint((item.file for item in chosen), *settings)}"
+    name = _entry_name(
+        "front-end", fingerprint((item.file for item in chosen), *settings), recordings
+    )
     front_end = FrontEnd.load(cached(config.cache, name, build))
     if config.codec:
         front_end.codec = load_codec(config.codec, config.n_codebooks)
     return front_end
 
 # %% ../../../nbs/families/speech/prepare.ipynb #000a012a
-def _for_recordings(config: SpeechFields, assets: Path, base: FrontEnd | None) -> FrontEnd:
+def _for_recordings(
+    found: Found, config: SpeechFields, assets: Path, base: FrontEnd | None
+) -> FrontEnd:
     if names_an_object(config.codec):
         raise UserError(
             f"The codec {config.codec} can only decode shards that you made. For recordings, "
             "name Encodec, Mimi or DAC, or leave codec unset."
         )
-    items, _ = _training_recordings(config)
-    trained_on = np.setdiff1d(np.arange(len(items)), split_recordings(items, config)[1])
+    part = _training_part(found, config, held := _held_clips(found))
+    found.report([*part.clips, *held])
+    items = part.items
+    _, held_out = split_recordings(items, config, bool(found.data.held))
+    trained_on = np.setdiff1d(np.arange(len(items)), held_out)
     front_end = base or _fit([items[index] for index in trained_on], config)
     front_end.alphabet = (front_end.alphabet or Alphabet()).extended(item.text for item in items)
     front_end.save(assets)
@@ -154,21 +163,19 @@ def prepare_speech(config: SpeechFields, layers: dict[str, int], assets: Path) -
     base = _base_export(config.base_model)
     sizes = _sizes_of(base, given, layers if config.from_config else None) if base else layers
     inherited = FrontEnd.load(base) if base and not config.from_config else None
-    if not config.has_shards:
-        front_end = _for_recordings(config, assets, inherited)
-    elif config.joined_examples:
-        raise UserError(
-            "joined_examples needs recordings, to know the words. Set it to 0 for shards."
+    found = config._found()
+    if are_shards(found.data.train):
+        found.report(_held_clips(found))
+        front_end = _for_shards(
+            _split_shards(found.data, config)[0].shards, config.codec, inherited
         )
     else:
-        front_end = _for_shards(
-            Shards(str(config.data_path), config.cache), config.codec, inherited
-        )
+        front_end = _for_recordings(found, config, assets, inherited)
     front_end.save(assets)
-    parts = select_split(config, assets)
-    found = _table_sizes(given, front_end, parts)
-    ids = max(found["text_vocab_size"], sizes.get("text_vocab_size", 0))
-    shape = SpeechShape(**found | sizes | {"text_vocab_size": ids})
+    parts = _select_split(found, config, assets)
+    tables = _table_sizes(given, front_end, parts)
+    ids = max(tables["text_vocab_size"], sizes.get("text_vocab_size", 0))
+    shape = SpeechShape(**tables | sizes | {"text_vocab_size": ids})
     longest = max(int(part.utterances(shape).frames.max()) for part in parts)
     write_json(assets / "shape.json", asdict(replace(shape, max_frames=longest * 3 // 2)))
     report_skipped([*parts[0].skipped, *parts[1].skipped], Path(config.save_dir) / "skipped.txt")

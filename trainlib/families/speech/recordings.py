@@ -4,21 +4,26 @@
 __all__ = ['metadata_file', 'Recording', 'read_recordings', 'sample_recordings', 'with_progress', 'usable_recordings', 'Alphabet']
 
 # %% ../../../nbs/families/speech/recordings.ipynb #2b7e1b1c
+import math
+import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from torch import Tensor
 from tqdm import tqdm
 
 from ...core.errors import UserError
 from ...core.files import cached, fingerprint, read_json, write_json
-from ...data.reading import existing, numbered_lines, sample_path
-from ...data.tables import read_table
-from .audio import AUDIO_SUFFIXES, read_speech
+from ...data._opening import Reading
+from ...data.reading import existing, sample_path
+from ._columns import ClipFields, Entry
+from ._layouts import Found, are_shards, top_table
+from .audio import read_speech
 
 # %% ../../../nbs/families/speech/recordings.ipynb #55b5ed4e
 def metadata_file(path: str | Path) -> Path | None:
@@ -26,33 +31,7 @@ def metadata_file(path: str | Path) -> Path | None:
     path = existing(path)
     if path.is_file():
         return None if path.suffix.lower() == ".pt" else path
-    names = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
-    return min((file for file in path.iterdir() if file.name.lower() in names), default=None)
-
-
-def _unquoted(cell: str) -> str:
-    # LJSpeech's own quotation marks are plain text, but a spreadsheet wraps and doubles them.
-    return cell[1:-1].replace('""', '"').strip() if re.fullmatch(r'"([^"]|"")*"', cell) else cell
-
-
-def _ljspeech_rows(table: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    endings = ("", *AUDIO_SUFFIXES, *map(str.upper, AUDIO_SUFFIXES))
-    for number, line in numbered_lines(table):
-        name, *texts = (_unquoted(cell.strip()) for cell in line.split("|"))
-        if any(texts[2:]):
-            raise UserError(f"{table}, line {number}: over three cells. Write name|text|text.")
-        if name or any(texts):
-            forms = (start + name + end for start in ("wavs/", "") for end in endings)
-            file = next((f for f in forms if (table.parent / f).is_file()), f"wavs/{name}.wav")
-            text = next((text for text in reversed(texts) if text), "")
-            yield number, {"file_name": file, "text": text, "speaker": ""}
-
-
-def _rows(table: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    first = next((line for _, line in numbered_lines(table) if line.strip()), "")
-    if re.match(r"[^,;\t{|]+\|", first):
-        return _ljspeech_rows(table)
-    return read_table(table, ("file_name", "text"), ("speaker",))
+    return top_table(path)
 
 # %% ../../../nbs/families/speech/recordings.ipynb #f07910e3
 @dataclass(frozen=True)
@@ -63,27 +42,58 @@ class Recording:
     text: str
     speaker: str
     place: str  # the table and the line, for messages
+    _corrected: bool = field(default=True, repr=False, compare=False)  # as in `Reading`
+
+    def _sound(self, rate: int, max_seconds: float = math.inf) -> Tensor:
+        return read_speech(self.file, rate, max_seconds, self._corrected)
+
+
+def _entry_name(kind: str, digest: str, items: Sequence[Recording]) -> str:
+    """The name in the cache of something made from the sound of `items`."""
+    return f"{kind}-{digest}" + "-corrected" * any(item._corrected for item in items)
 
 
 def _tidy(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
-def read_recordings(path: str | Path) -> list[Recording]:
-    """The recordings in a folder. Those with no speaker get the one called "default"."""
-    table, recordings = metadata_file(path), []
-    if table is None:
-        raise UserError(f"{path} has no metadata.csv. Add one with the columns file_name and text.")
-    for number, row in _rows(table):
-        place, file = f"{table}, line {number}", table.parent / row["file_name"].replace("\\", "/")
-        if not file.is_file():
-            raise UserError(f"{place}: there is no clip {file}. Mend file_name, or delete the row.")
-        if not row["text"]:
+def _recordings(entries: Iterable[Entry], how: Reading) -> tuple[list[Recording], list[str]]:
+    """The recordings, and a reason for each entry that lacks its clip or its transcript."""
+    recordings, reasons = [], []
+    for file, text, speaker, place in entries:
+        if file is None:
+            reasons.append(f"{place}: there is no clip in this row.")
+        elif not os.path.isfile(file):  # noqa: PTH113  (Path's own method raises at a long name)
+            raise UserError(f"{place}: there is no clip {file}. Mend its name, or delete the row.")
+        elif text is None:
+            reasons.append(f"{place}: {file.name} has no transcript.")
+        elif not text:
             raise UserError(f"{place}: {file.name} has an empty transcript. Write what it says.")
-        recordings.append(Recording(file, _tidy(row["text"]), row["speaker"] or "default", place))
-    if not recordings:
-        raise UserError(f"{table} lists no recordings. Add a row for each clip.")
-    return recordings
+        else:
+            recordings.append(
+                Recording(file, _tidy(text), speaker or "default", place, how.corrected)
+            )
+    return recordings, reasons
+
+
+def _some(entries: Iterable[Entry], files: Sequence[Path]) -> list[Entry]:
+    if are_shards(files):
+        raise UserError(
+            f"{files[0]} is a shard, which holds no sound. Give recordings, with a metadata.csv."
+        )
+    if not (entries := list(entries)):
+        raise UserError(f"{files[0]} lists no recordings. Add a row for each clip.")
+    return entries
+
+
+def read_recordings(path: str | Path) -> list[Recording]:
+    """The recordings of a table, or those that a folder has for training.
+
+    Those with no speaker get the one called "default".
+    """
+    found = Found.at(metadata_file(path) or path, ClipFields())
+    files, how = found.data.train, found.data.how
+    return _recordings(_some(found.entries(files, how), files), how)[0]
 
 # %% ../../../nbs/families/speech/recordings.ipynb #1de36ae7
 def sample_recordings(only_digits: bool = False) -> list[Recording]:
@@ -101,7 +111,7 @@ def with_progress(items: Sequence[Recording], what: str, show: bool) -> Iterable
 
 def _fault(item: Recording, max_seconds: float) -> str:
     try:
-        read_speech(item.file, 16_000, max_seconds)
+        item._sound(16_000, max_seconds)
     except UserError as error:
         return str(error).removeprefix(str(item.file))
     return ""
@@ -120,7 +130,7 @@ def usable_recordings(
         shown = with_progress(items, "checking", progress)
         write_json(folder / "faults.json", [_fault(item, max_seconds) for item in shown])
 
-    name = f"clips-{fingerprint((item.file for item in items), max_seconds)}"
+    name = _entry_name("clips", fingerprint((item.file for item in items), max_seconds), items)
     kept, reasons = [], []
     for item, fault in zip(
         items, read_json(cached(cache, name, check) / "faults.json"), strict=True

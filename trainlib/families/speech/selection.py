@@ -5,9 +5,8 @@ __all__ = ['SpeechFields', 'encode_recordings', 'Selection', 'select_recordings'
            'select_split']
 
 # %% ../../../nbs/families/speech/selection.ipynb #0f72c091
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -21,20 +20,23 @@ from ...core.config import option
 from ...core.errors import UserError, notice
 from ...core.files import cached, fingerprint, read_json
 from ...core.hardware import pick_device
-from ...core.presets import RecipeConfig
 from ...core.samplers import Indices
+from ...data._opening import Reading
+from ...data._sources import Data
 from ...data._split import Split
-from ...data.reading import existing, files_in
-from .audio import read_speech, resample
+from ...data.reading import sample_path
+from ._columns import ClipFields
+from ._layouts import Found, are_shards, files_read
+from ._parts import Part, read_part
+from .audio import resample
 from .front_end import FrontEnd
 from .mel import MEL_RATE
 from .model import SpeechShape
 from .other_codecs import PretrainedCodec
 from trainlib.families.speech.recordings import (
     Recording,
-    _rows,
+    _entry_name,
     metadata_file,
-    read_recordings,
     sample_recordings,
     usable_recordings,
     with_progress,
@@ -44,7 +46,7 @@ from .utterances import Utterances, join_words
 
 # %% ../../../nbs/families/speech/selection.ipynb #09d724d0
 @dataclass(frozen=True, kw_only=True)
-class SpeechFields(RecipeConfig):
+class SpeechFields(ClipFields):
     """The settings that decide what a speech model is trained on."""
 
     codec: str | None = option(
@@ -76,15 +78,14 @@ class SpeechFields(RecipeConfig):
 
     @property
     def has_shards(self) -> bool:
-        return bool(self.data_path) and metadata_file(str(self.data_path)) is None
+        return are_shards(self._found().data.train)
+
+    def _found(self) -> Found:
+        """The files at `data_path` and `val_path`."""
+        return Found.at(self.data_path or sample_path("speech/metadata.csv"), self)
 
     def _data_files(self, path: Path) -> list[Path]:
-        if table := metadata_file(path):
-            return [
-                table,
-                *(table.parent / row["file_name"].replace("\\", "/") for _, row in _rows(table)),
-            ]
-        return [path] if path.is_file() else files_in(path, [".pt"])
+        return files_read(path, self)
 
 # %% ../../../nbs/families/speech/selection.ipynb #fbef92da
 def _encoded(
@@ -106,7 +107,7 @@ def _encoded(
             raise UserError(
                 f"{item.place}: the model knows none of these characters. Delete the row."
             )
-        wave = read_speech(item.file, codec.sample_rate, math.inf)
+        wave = item._sound(codec.sample_rate)
         yield {
             "text_ids": torch.tensor(ids, dtype=torch.int32),
             "audio_codes": codec.encode(wave).int(),
@@ -122,7 +123,9 @@ def encode_recordings(items: Sequence[Recording], assets: Path, config: SpeechFi
         files, record["characters"], record["n_codebooks"], [item.text for item in items]
     )
     rows = _encoded(items, assets, config.device, config.progress)  # only if they are not cached
-    folder = cached(config.cache, f"shards-{name}", lambda to: write_shards(rows, to))
+    folder = cached(
+        config.cache, _entry_name("shards", name, items), lambda to: write_shards(rows, to)
+    )
     shards = Shards(folder, config.cache)
     shards.fingerprint = name  # another machine may round a few codes differently
     return shards
@@ -143,27 +146,57 @@ class Selection:
         return Utterances(self.shards, self.strings, shape, len(self.skipped))
 
 
+def _part(found: Found, files: Sequence[Path], config: SpeechFields) -> Part:
+    return read_part(found, files, config.max_seconds, config.max_text_len)
+
+
+def _sample_part(config: SpeechFields) -> Part:
+    items, corrected = (
+        sample_recordings(config.sample_clips == "digits"),
+        Reading.of(config).corrected,
+    )
+    items = [replace(item, _corrected=corrected) for item in items]
+    limits = config.max_seconds, config.max_text_len
+    return Part(*usable_recordings(items, *limits, config.cache, config.progress))
+
+
 def select_recordings(
     path: str | Path | None, config: SpeechFields
 ) -> tuple[list[Recording], list[str]]:
     """The usable recordings at `path` or in the sample, and a reason for each of the others."""
-    items = read_recordings(path) if path else sample_recordings(config.sample_clips == "digits")
-    limits = config.max_seconds, config.max_text_len
-    return usable_recordings(items, *limits, config.cache, config.progress)
+    found = Found.at(metadata_file(path) or path, config) if path else None
+    part = _part(found, found.data.train, config) if found else _sample_part(config)
+    return part.items, part.skipped
 
 
-def _training_recordings(config: SpeechFields) -> tuple[list[Recording], list[str]]:
-    items, skipped = select_recordings(config.data_path, config)
-    held = config._data_files(existing(config.val_path)) if config.val_path else []
-    return [items[n] for n in Split.of(config).apart([item.file for item in items], held)], skipped
+def _held_clips(found: Found) -> list[Path]:
+    files = found.data.held
+    entries = found.entries(files, found.data.how) if files and not are_shards(files) else ()
+    return [entry.file for entry in entries if entry.file]
+
+
+def _training_part(found: Found, config: SpeechFields, held: Sequence[Path]) -> Part:
+    """The recordings for training, without the clips that are `held` out."""
+    part = _part(found, found.data.train, config) if config.data_path else _sample_part(config)
+    kept = Split.of(config).apart([item.file for item in part.items], held)
+    return replace(part, items=[part.items[n] for n in kept])
 
 
 def select_all(path: str | Path, config: SpeechFields, assets: Path) -> Selection:
-    """Every usable example at `path`, which holds recordings or shards."""
-    if metadata_file(path):
-        items, skipped = select_recordings(path, config)
-        return Selection(encode_recordings(items, assets, config), np.arange(len(items)), skipped)
-    shards = Shards(path, config.cache)
+    """Every usable example at `path`, or of its held-out split if it has one."""
+    return _select_held(Found.to_judge(path, config), config, assets)
+
+
+def _select_held(found: Found, config: SpeechFields, assets: Path) -> Selection:
+    if are_shards(found.data.held):
+        return _select_shards(found.data.held, config)
+    part = _part(found, found.data.held, config)
+    shards = encode_recordings(part.items, assets, config)
+    return Selection(shards, np.arange(len(part.items)), part.skipped)
+
+
+def _select_shards(files: Sequence[Path], config: SpeechFields) -> Selection:
+    shards = Shards._of(files, config.cache)
     too_long = (shards.frames > config.max_frames) | (shards.tokens > config.max_text_len)
     skipped = [
         f"{shards.place(index)}: {shards.frames[index]} frames and {shards.tokens[index]} ids, "
@@ -175,24 +208,33 @@ def select_all(path: str | Path, config: SpeechFields, assets: Path) -> Selectio
     return Selection(shards, np.flatnonzero(~too_long), skipped)
 
 # %% ../../../nbs/families/speech/selection.ipynb #8a7c2198
-def split_recordings(items: Sequence[Recording], config: SpeechFields) -> tuple[Indices, Indices]:
-    """The recordings that are used whole: those to train on, and those to hold out."""
+def split_recordings(
+    items: Sequence[Recording], config: SpeechFields, has_held: bool = False
+) -> tuple[Indices, Indices]:
+    """The recordings that are used whole: those to train on, and those to hold out.
+
+    With `has_held` or a `val_path`, other data is held out.
+    """
     whole = np.flatnonzero([" " in item.text or not config.joined_examples for item in items])
-    if config.val_path or (config.joined_examples and len(whole) < 2):
+    if has_held or config.val_path or (config.joined_examples and len(whole) < 2):
         return whole, whole[:0]
     contents = (f"{checksum(items[n].file)}{items[n].text}".encode() for n in whole.tolist())
     train, held = Split.of(config).rows(len(whole), contents)
     return whole[train], whole[held]
 
 
-def _with_strings(items: Sequence[Recording], config: SpeechFields) -> list[Indices]:
-    train, held = split_recordings(items, config)
+def _with_strings(
+    items: Sequence[Recording], config: SpeechFields, has_held: bool
+) -> list[Indices]:
+    train, held = split_recordings(items, config, has_held)
     count, most = config.joined_examples, config.max_joined_words
     if not count:
         return [train, held]
-    joined = join_words(
-        items, count, most, 0 if config.val_path else config.val_share, config.split_seed
-    )
+    joined = join_words(items, count, most, 0 if has_held else config.val_share, config.split_seed)
+    if not (has_held or len(held) or len(joined[1])):
+        raise UserError(
+            "There are too few words to hold out any strings. Give more, or a val_path."
+        )
     train = np.tile(train, max(1, count // (4 * len(train) or 1)))
     return [
         np.concatenate(
@@ -202,27 +244,34 @@ def _with_strings(items: Sequence[Recording], config: SpeechFields) -> list[Indi
     ]
 
 
+def _split_shards(data: Data, config: SpeechFields) -> tuple[Selection, Indices, Indices]:
+    if config.joined_examples:
+        raise UserError(
+            "joined_examples needs recordings, to know the words. Set it to 0 for shards."
+        )
+    every, split = _select_shards(data.train, config), Split.of(config)
+    shards, rows = every.shards, every.strings
+    if data.held:
+        kept = split.apart(shards.files, data.held)
+        return every, rows[np.isin(shards._index["file"][rows], kept)], rows[:0]
+    train, held = split.rows(
+        len(rows), (shards.text(n).tobytes() + shards.codes(n).tobytes() for n in rows)
+    )
+    return every, rows[train], rows[held]
+
+
+def _select_split(found: Found, config: SpeechFields, assets: Path) -> tuple[Selection, Selection]:
+    if are_shards(found.data.train):
+        every, train, held = _split_shards(found.data, config)
+        shards, skipped = every.shards, every.skipped
+    else:
+        part = _training_part(found, config, _held_clips(found))
+        shards, skipped = encode_recordings(part.items, assets, config), part.skipped
+        train, held = _with_strings(part.items, config, bool(found.data.held))
+    other = _select_held(found, config, assets) if found.data.held else Selection(shards, held)
+    return Selection(shards, train, skipped), other
+
+
 def select_split(config: SpeechFields, assets: Path) -> tuple[Selection, Selection]:
     """The examples to train on, and those to hold out."""
-    if config.has_shards:
-        every = select_all(str(config.data_path), config, assets)
-        shards, skipped, split = every.shards, every.skipped, Split.of(config)
-        if config.val_path:
-            kept = split.apart(shards.files, config._data_files(existing(config.val_path)))
-            train = every.strings[np.isin(shards._index["file"][every.strings], kept)]
-        else:
-            contents = (shards.text(n).tobytes() + shards.codes(n).tobytes() for n in every.strings)
-            train, held = (every.strings[part] for part in split.rows(len(every.strings), contents))
-    else:
-        items, skipped = _training_recordings(config)
-        shards, (train, held) = (
-            encode_recordings(items, assets, config),
-            _with_strings(items, config),
-        )
-    if config.val_path:
-        return Selection(shards, train, skipped), select_all(config.val_path, config, assets)
-    if not len(held):
-        raise UserError(
-            "There are too few words to hold out any strings. Give more, or a val_path."
-        )
-    return Selection(shards, train, skipped), Selection(shards, held)
+    return _select_split(config._found(), config, assets)

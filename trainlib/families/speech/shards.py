@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -126,6 +126,16 @@ class Shards:
                 f"{path} has neither a metadata.csv, with the columns file_name and text, nor .pt "
                 "shards. Give a folder that has one or the other."
             )
+        self._open(cache)
+
+    @classmethod
+    def _of(cls, files: Sequence[Path], cache: Path) -> Self:
+        shards = cls.__new__(cls)
+        shards.files = list(files)
+        shards._open(cache)
+        return shards
+
+    def _open(self, cache: Path) -> None:
         self.fingerprint = fingerprint(self.files)
         folder = cached(cache, f"speech-{self.fingerprint}", lambda to: _convert(self.files, to))
         self.n_codebooks, self.speaker_dim = read_json(folder / "sizes.json")

@@ -19,6 +19,11 @@ from .recordings import Recording
 from .shards import Shards
 
 # %% ../../../nbs/families/speech/utterances.ipynb #b93ee9d8
+def _step_buckets(frames: Indices, n_codebooks: int) -> Indices:
+    steps = frames + n_codebooks
+    return length_buckets(steps, -(-int(steps.max()) // 8) * 8)
+
+
 class Utterances(Examples):
     """Rows of `strings`, each the clips of `shards` that are said one after another."""
 
@@ -30,8 +35,7 @@ class Utterances(Examples):
         present = self.strings >= 0
         self.frames = (shards.frames[self.strings] * present).sum(1)
         self.tokens = ((shards.tokens[self.strings] + 1) * present).sum(1) - 1  # with the spaces
-        steps = self.frames + shape.n_codebooks
-        self._buckets = length_buckets(steps, -(-int(steps.max()) // 8) * 8)
+        self._buckets = _step_buckets(self.frames, shape.n_codebooks)
         self._text_width = {
             int(bucket): -(-int(self.tokens[self._buckets <= bucket].max()) // 8) * 8
             for bucket in np.unique(self._buckets)
