@@ -90,12 +90,12 @@ def test_a_huge_line_is_refused_without_being_read(write, name):
         ("a.txt", "a | b\n\nno separator\n", r"a.txt, line 3: there is no ' \| '"),
         ("a.txt", "a | b\nc | \n", "line 2: one side"),
         ("a.txt", "My chats\na | b\n", "line 1: .* in 'My chats'"),
-        ("a.json", json.dumps([{"messages": talk("a", "b")}], indent=1), "no list around them"),
+        ("a.json", json.dumps([{"messages": talk("a", "b")}])[:-1], "ends before its list does"),
         ("a.jsonl", jsonl(talk("a", "b")).encode("utf-16"), "line 1: this is not UTF-8"),
         ("a.txt", "\n", "is empty"),
         ("a.jsonl", "", "is empty.*messages"),
         ("a.txt", "a | b\nc | é\n".encode("cp1252"), "line 2: this is not UTF-8"),
-        ("a.jsonl", '{"text": "a"}', "line 1: each line needs a list called 'messages'"),
+        ("a.jsonl", '{"text": "a"}', r"line 1: no 'messages' .*only \['text'\]. Set text_column"),
         ("a.jsonl", jsonl(["a", "b"]), "line 1: write each message"),
         ("a.jsonl", jsonl([{"role": "bot", "content": "a"}]), "the role is 'bot'"),
         ("a.jsonl", jsonl(talk("a", "b"), talk("a", " ")), "line 2: a message of the assistant"),
@@ -120,7 +120,8 @@ def test_the_models_own_template_is_used():
     template = "Be kind.{% for m in messages %}[{{m.role}}]\n{{m.content}} <|end|>[/]{% endfor %}"
     chat, messages = ChatFormat(byte_tokenizer(template)), talk("a", "b", "c", "d")
     assert chat.encode(messages).ids == chat.tokenizer.apply_chat_template(messages)["input_ids"]
-    assert targets(chat, messages) == ["b <|end|>", "d <|end|>"]
+    # This template does not write the header when it asks, so the model must.
+    assert targets(chat, messages) == ["[assistant]\nb <|end|>", "[assistant]\nd <|end|>"]
 
 
 def test_typed_markers_stay_text(chat):

@@ -70,8 +70,8 @@ def test_a_huge_line_and_another_encoding_are_refused(tmp_path):
         read_pairs(tmp_path / "a.csv", tmp_path / "cache")
 
 
-def test_a_folder_is_refused(tmp_path):
-    with pytest.raises(UserError, match="is a folder"):
+def test_a_folder_with_no_rows_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"has no \.jsonl.*It is empty"):
         read_pairs(tmp_path, tmp_path / "cache")
 
 

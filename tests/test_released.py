@@ -15,6 +15,8 @@ SNAPSHOTS = sorted(Path(__file__).with_name("released").glob("*.json"))
 
 def accepts_every_call(new, old):
     """Whether a signature keeps all parameters in their places, and adds only optional ones."""
+    # A parameter that was required may gain a default.
+    new = [bare if (bare := item.partition("=")[0]) in old else item for item in new]
     placed = [item for item in old if not item.startswith(("!", "**"))]
     kept = {item.lstrip("!") for item in old}
     added = {item.lstrip("!") for item in new} - kept
@@ -56,6 +58,8 @@ def test_a_lost_method_a_renamed_argument_and_a_lost_flag_are_noticed(monkeypatc
     [
         (["a", "b=1", "c=2", "!d=3", "!e=4"], True),
         (["a", "b=1", "d=3"], True),
+        (["a=0", "b=1", "!d=3"], True),
+        (["a", "b", "!d=3"], False),
         (["a", "c=2", "b=1", "!d=3"], False),
         (["a", "b=2", "!d=3"], False),
         (["a", "b=1", "!d=3", "!e"], False),

@@ -24,6 +24,7 @@ from .core.progress import in_notebook
 from .core.recipe import Recipe
 from .core.runs import _reconcile, resume_source
 from .core.schedules import Schedule
+from .data._hub import is_hub_name
 
 # %% ../nbs/preview.ipynb #7d5e8999
 _SAMPLE_BYTES = 1_500_000
@@ -140,6 +141,11 @@ def show_preview(
     media = _expanded(out or mkdtemp(prefix="trainlib-preview-"))
     media.mkdir(parents=True, exist_ok=True)
     survey, config = _survey(kind, config, media)
+    if config.data_path and is_hub_name(config.data_path):
+        survey.notes.append(
+            "Of a Hub data set, a preview downloads only the first shard of each split. These "
+            "counts are of the files above."
+        )
     totals = _totals(survey, config)
     colour = (in_notebook() or sys.stdout.isatty()) and not os.environ.get("NO_COLOR")
     say("\n".join(_lines(survey, totals, config, colour)))

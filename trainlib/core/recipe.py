@@ -52,6 +52,7 @@ class Recipe(Task, Generic[_C]):
 
     config_class: ClassVar[type[RecipeConfig]]
     _default_out: ClassVar[str | None] = None  # the file that `generate` writes, given no `out`
+    _files: Any = None  # the `Data` that `data` found, if it says
     loading_code = """
         from trainlib import generate
 
@@ -98,11 +99,15 @@ class Recipe(Task, Generic[_C]):
         return Survey(len(train), len(val), updates_per_epoch=updates, examples=shown)
 
     def _in_effect(self) -> dict[str, Any]:
-        return dict.fromkeys(["val_share", "split_seed"] if self.config.val_path else [])
+        own_split = self._files.in_effect(self.config) if self._files else {}
+        return (
+            dict.fromkeys(["val_share", "split_seed"] if self.config.val_path else []) | own_split
+        )
 
     def export(self, folder: Path) -> None:
         self.write_export(folder)
         label = {"format_version": FORMAT_VERSION, "recipe": self.config.recipe}
+        label["began"] = self.config._began
         write_json(folder / "trainlib.json", label)
 
     @classmethod

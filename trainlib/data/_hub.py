@@ -11,7 +11,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from ..core.errors import UserError, unknown
-from ..core.files import _expanded
+from ..core.files import _expanded, read_json
 from ._opening import TABLES, suffix_of
 from .reading import existing
 
@@ -19,6 +19,8 @@ from .reading import existing
 def card_splits(folder: Path, configuration: str | None) -> dict[str, list[str]] | None:
     """The file patterns of each split, if the folder has a card that gives them."""
     card = folder / "README.md"
+    if (saved := folder / "dataset_dict.json").is_file() and not configuration:
+        return {split: [f"{split}/*"] for split in read_json(saved).get("splits", ())}
     if not (card.is_file() and b"\nconfigs:" in card.read_bytes()):
         return None
     from datasets.data_files import sanitize_patterns

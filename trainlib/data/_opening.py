@@ -7,6 +7,7 @@ __all__ = ['MAX_LINE', 'USUAL', 'JSON', 'TABLES', 'Reading', 'open_bytes', 'suff
 import codecs
 import gzip
 import io
+import os
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -105,7 +106,7 @@ TABLES = (*JSON, ".csv", ".tsv", ".parquet", ".arrow")
 
 def suffix_of(path: Path) -> str:
     """In lower case, and without ".gz"."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]  # noqa: PTH122  (faster)
 
 
 def container(path: Path, how: Reading = USUAL) -> str:

@@ -206,9 +206,10 @@ def read_rows(
         if not any(row.has(*layout) for layout in layouts):
             if unit == "row":
                 cells = next(_binary_objects(path, how, kind, None))[1]
-            lacking = " or ".join(
-                repr(next(n for n in layout if not row.has(n))) for layout in layouts
+            absent = (
+                repr(next(name for name in layout if not row.has(name))) for layout in layouts
             )
+            lacking = " or ".join(dict.fromkeys(absent))
             error = UserError if count else NoSuchColumns
             raise error(f"{row.place}: no {lacking}, only {names_in(cells)}. {remedy}".strip())
         yield row

@@ -43,18 +43,15 @@ def _split_of(name: Path, own: Collection[str], inside: bool) -> str | None:
     return found and (found[1] if found[1] in own else _WORDS.get(found[1].lower()))
 
 
-def _by_name(root: Path, files: Sequence[Path], own: Collection[str]) -> dict[Path, str | None]:
+def _by_name(root: Path, files: Sequence[Path], config: RecipeConfig) -> dict[Path, str | None]:
+    own = list(filter(None, [config.data_split, config.val_split]))
     splits = {file: _split_of(file.relative_to(root), own, inside=True) for file in files}
     if not all(splits.values()):
         splits = {file: _split_of(file.relative_to(root), own, inside=False) for file in files}
     found = set(splits.values())
-    if found & {"train", *own} and len(found - {None}) > 1:
+    if found & {"train", config.data_split or "train"} and len(found - {None}) > 1:
         return splits
-    if any(
-        suffix_of(file) not in (*_ROWS, *SOUND)
-        for file in files
-        if splits[file] not in (None, "train")
-    ):
+    if any(suffix_of(f) in (*TEXT, ".bin") for f in files if splits[f] not in (None, "train")):
         return splits if None not in found else dict.fromkeys(files, "train")
     return {file: split or "train" for file, split in splits.items()}
 
@@ -82,7 +79,7 @@ def _splits_in(
     has_rows = any(suffix_of(f) in TABLES and not _ABOUT.fullmatch(f.name) for f in every)
     for file in every:
         if _ABOUT.fullmatch(file.name) and (
-            has_rows or suffix_of(file) not in suffixes or suffix_of(file) in TABLES
+            suffix_of(file) not in suffixes or suffix_of(file) in (*TABLES, *TEXT * has_rows)
         ):
             left_out[file] = DESCRIBES
         elif not file.is_file():
@@ -104,7 +101,7 @@ def _splits_in(
         left_out |= sift(root, files)
         files = [file for file in files if file not in left_out]
     if not card or "" in card:
-        named = _by_name(root, files, list(filter(None, [config.data_split, config.val_split])))
+        named = _by_name(root, files, config)
     splits: dict[str, list[Path]] = {}
     for file in files:
         if name := named[file]:
@@ -259,14 +256,8 @@ def find_data(
         for f in files
         if f.resolve() not in real
     }
-    return Data(
-        root,
-        tuple(train),
-        held,
-        left_out,
-        Reading.of(config),
-        of_a_hub_sample=bool(config._sample) and is_hub_name(path),
-    )
+    few = bool(config._sample) and is_hub_name(path)
+    return Data(root, tuple(train), held, left_out, Reading.of(config), of_a_hub_sample=few)
 
 # %% ../../nbs/data/sources.ipynb #f607c090
 def sampled(data: Data, budget: int | None) -> Data:

@@ -5,20 +5,21 @@ __all__ = ['text_files', 'Span', 'Corpus', 'read_corpus', 'held_out_stretch', 's
 
 # %% ../../nbs/data/corpus.ipynb #0adbaa23
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..core.errors import UserError
 from ..core.files import fingerprint
+from ._opening import USUAL, Reading
 from ._split import Split
-from .reading import existing, files_in, open_text
+from .reading import _sample_ends, existing, files_in, open_text
 
 # %% ../../nbs/data/corpus.ipynb #519ec138
-def text_files(path: str | Path) -> list[Path]:
+def text_files(path: str | Path, how: Reading = USUAL) -> list[Path]:
     """The file at `path`, or the text files in the folder at `path`."""
     path = existing(path)
-    files = files_in(path, {".txt", ".md"}) if path.is_dir() else [path]
+    files = files_in(path, {".txt", ".md"}, how) if path.is_dir() else [path]
     if not files:
         raise UserError(
             f"{path} has no .txt or .md files. For a file of another kind, name the file."
@@ -33,10 +34,11 @@ class Span:
     file: Path
     start: int
     stop: int
+    how: Reading = USUAL
 
     def pieces(self) -> Iterator[str]:
         """The text, in pieces that end at the end of a line where there is one nearby."""
-        with open_text(self.file) as text:
+        with open_text(self.file, self.how) as text:
             for done in range(0, self.start, 1 << 20):
                 text.read(min(1 << 20, self.start - done))
             left = self.stop - self.start
@@ -55,6 +57,15 @@ class Corpus:
     def pieces(self) -> Iterator[str]:
         return (piece for span in self.spans for piece in span.pieces())
 
+    def _documents(self) -> Iterator[Iterable[str]]:
+        return (span.pieces() for span in self.spans)
+
+    def _characters(self) -> int:
+        return sum(span.stop - span.start for span in self.spans)
+
+    def _contents(self) -> Iterator[bytes]:
+        return (Corpus((span,)).fingerprint().encode() for span in self.spans)
+
     def fingerprint(self) -> str:
         """Of the text itself, and so the same with CRLF or a byte-order mark."""
 
@@ -66,16 +77,22 @@ class Corpus:
 
 def read_corpus(path: str | Path) -> Corpus:
     """All of the text at `path`. Reads it through once, so a bad file is found now."""
+    return _corpus_of(text_files(path), USUAL, path)
+
+
+def _corpus_of(files: Iterable[Path], how: Reading, name: object) -> Corpus:
     spans = []
-    for file in text_files(path):
+    for file in files:
         length, blank = 0, True
-        with open_text(file) as text:
-            while piece := text.read(1 << 20):
+        with open_text(file, how) as text:
+            while piece := text.read(1 << 15):
                 length, blank = length + len(piece), blank and piece.isspace()
+                if _sample_ends(text, how):
+                    break
         if not blank:
-            spans.append(Span(file, 0, length))
+            spans.append(Span(file, 0, length, how))
     if not spans:
-        raise UserError(f"{path} is empty. Give a file with some text in it.")
+        raise UserError(f"{name} is empty. Give a file with some text in it.")
     return Corpus(tuple(spans))
 
 # %% ../../nbs/data/corpus.ipynb #71b1c327
@@ -93,14 +110,14 @@ def _split_corpus(corpus: Corpus, split: Split) -> tuple[Corpus, Corpus]:
     spans, share = corpus.spans, split.share
     held: list[Span] = []
     if len(spans) * share >= 1:
-        contents = (Corpus((span,)).fingerprint().encode() for span in spans)
-        train, held = ([spans[i] for i in part] for part in split.rows(len(spans), contents))
+        parts = split.rows(len(spans), corpus._contents())
+        train, held = ([spans[i] for i in part] for part in parts)
     # Whole files will not do if they are few, or of very unequal sizes.
     if not share / 4 < sum(s.stop for s in held) / sum(s.stop for s in spans) < share * 4:
         train, held = [], []
         for span in spans:
             start, stop = split.stretch(span.stop)
-            train += [Span(span.file, 0, start), Span(span.file, stop, span.stop)]
-            held += [Span(span.file, start, stop)]
+            train += [replace(span, stop=start), replace(span, start=stop)]
+            held += [replace(span, start=start, stop=stop)]
     first, second = (Corpus(tuple(s for s in part if s.stop > s.start)) for part in (train, held))
     return first, second

@@ -22,8 +22,17 @@ from ..core.losses import IGNORE
 from ..core.presets import RecipeConfig
 from ..core.samplers import Rows, derive_seed
 from ..core.task import Batch, Examples, Sums
+from trainlib.data._documents import (
+    Text,
+    TextFields,
+    divided_text,
+    find_text,
+    read_text,
+    text_to_judge,
+)
+from ._opening import Reading
+from ._sources import Data
 from ._split import Split
-from .corpus import Corpus, _split_corpus, read_corpus
 from .reading import existing
 from .tokenizers import check_round_trip, encode, train_tokenizer
 
@@ -83,64 +92,43 @@ def text_measures(sums: Sums, examples: Examples) -> dict[str, float]:
     return {"val_perplexity": float(loss.exp()), "val_bits_per_byte": float(bits)}
 
 # %% ../../nbs/data/text.ipynb #450515ae
-def _tokenized(corpus: Corpus, tokenizer: Any, length: int, cache: Path, sliding: bool) -> Windows:
+def _batches(corpus: Text) -> Iterator[list[tuple[bool, str]]]:
+    """Pieces of text, each with whether it opens a document."""
+    batch, size = [], 0
+    for document in corpus._documents():
+        for number, piece in enumerate(document):
+            batch.append((number == 0, piece))
+            if (size := size + len(piece) + 100) > 1 << 19:
+                yield batch
+                batch, size = [], 0
+    yield batch
+
+
+def _tokenized(corpus: Text, tokenizer: Any, length: int, cache: Path, sliding: bool) -> Windows:
     dtype = "<u2" if len(tokenizer) <= 1 << 16 else "<u4"
     start = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def build(folder: Path) -> None:
         size = 0
         with (folder / "tokens.bin").open("wb") as file:
-            for span in corpus.spans:
-                file.write(np.array(start, dtype).tobytes())
-                pieces = span.pieces()
-                while texts := list(islice(pieces, 16)):
-                    size += sum(len(text.encode()) for text in texts)
-                    file.writelines(
-                        np.array(ids, dtype).tobytes() for ids in encode(tokenizer, texts)
-                    )
+            for batch in _batches(corpus):
+                texts, ids = [text for _, text in batch], list[int]()
+                for (opens, _), own in zip(batch, encode(tokenizer, texts), strict=True):
+                    ids += start + own if opens else own
+                size += sum(len(text.encode()) for text in texts)
+                file.write(np.array(ids, dtype).tobytes())
         write_json(folder / "text.json", {"bytes": size})
 
     name = fingerprint([], corpus.fingerprint(), tokenizer.backend_tokenizer.to_str(), start)
     folder = cached(cache, f"text-{name}", build)
     file, size = folder / "tokens.bin", read_json(folder / "text.json")["bytes"]
     tokens = np.memmap(file, dtype, "r") if file.stat().st_size else np.zeros(0, dtype)
-    return Windows(tokens, length, tokenizer, sliding, (0, 0), size, corpus.fingerprint())
+    windows = Windows(tokens, length, tokenizer, sliding, (0, 0), size, corpus.fingerprint())
+    windows.skipped = len(getattr(corpus, "skipped", ()))
+    return windows
 
 
-def is_token_file(path: str | Path) -> bool:
-    """Whether `path` names token ids, as opposed to text."""
-    return Path(path).suffix.lower() == ".bin"
-
-
-def _token_file(path: Path, tokenizer: Any) -> NDArray[Any]:
-    size = existing(path).stat().st_size
-    if size == 0 or size % 2:
-        problem = "has an odd number of bytes" if size else "is empty"
-        raise UserError(f"{path} {problem}. A .bin file must be flat uint16 token ids.")
-    tokens = np.memmap(path, "<u2", "r")
-    for number, part in enumerate(_parts(tokens)):
-        if part.max() >= len(tokenizer):
-            raise UserError(
-                f"{path} has token id {part.max()} at position {(number << 20) + part.argmax()}, "
-                f"but the vocabulary has {len(tokenizer)}. Give the tokenizer_path that made it."
-            )
-    return tokens
-
-
-def read_windows(
-    path: str | Path, tokenizer: Any, length: int, cache: Path, sliding: bool = False
-) -> Windows:
-    """All of a text file, a folder of them, or a .bin of token ids."""
-    path = existing(path)
-    if is_token_file(path):
-        tokens = _token_file(path, tokenizer)
-        windows = Windows(tokens, length, tokenizer, sliding, fingerprint=fingerprint([path]))
-    else:
-        windows = _tokenized(read_corpus(path), tokenizer, length, cache, sliding)
-    return _long_enough(windows, path)
-
-
-def _long_enough(windows: Windows, path: Path) -> Windows:
+def _long_enough(windows: Windows, path: str | Path) -> Windows:
     needed = windows.length + 1 if windows.sliding else 2
     if windows.size < needed:
         use = "to train on" if windows.sliding else "to evaluate on"
@@ -150,15 +138,72 @@ def _long_enough(windows: Windows, path: Path) -> Windows:
         )
     return windows
 
+# %% ../../nbs/data/text.ipynb #bin
+def is_token_file(path: str | Path) -> bool:
+    """Whether `path` names token ids, as opposed to text."""
+    return Path(path).suffix.lower() == ".bin"
+
+
+def _token_file(path: Path, tokenizer: Any, config: TextFields) -> NDArray[Any]:
+    size, dtype = existing(path).stat().st_size, np.dtype(config.token_dtype).newbyteorder("<")
+    if size == 0 or size % dtype.itemsize:
+        problem = (
+            "is empty"
+            if not size
+            else "has an odd number of bytes"
+            if size % 2
+            else "ends inside an id"
+        )
+        raise UserError(
+            f"{path} {problem}. It must be flat {config.token_dtype} token ids, or set token_dtype."
+        )
+    tokens = np.memmap(path, dtype, "r")
+    low, high = tokens[:4096:2], tokens[1:4096:2]
+    if (
+        Reading.of(config).corrected
+        and len(high) > 7
+        and high.max() < 4 < low.max()
+        and np.mean(high == 0) > 0.5
+    ):
+        wider = "int64" if dtype.itemsize == 4 or not tokens[2:4096:4].any() else "uint32"
+        raise UserError(
+            f"Read as {config.token_dtype}, every second id of {path} is zero. Set token_dtype to "
+            f"{wider}."
+        )
+    tokens = tokens[: config._sample]  # type: ignore[assignment]
+    for number, part in enumerate(_parts(tokens)):
+        if (wrong := np.flatnonzero((part < 0) | (part >= len(tokenizer)))).size:
+            raise UserError(
+                f"{path} has token id {part[wrong[0]]} at position {(number << 20) + wrong[0]}, "
+                f"but the vocabulary has {len(tokenizer)}. Give the tokenizer_path that made it, "
+                "and its token_dtype."
+            )
+    return tokens
+
+
+def _read_windows(
+    path: str | Path, tokenizer: Any, length: int, config: TextFields, sliding: bool = False
+) -> Windows:
+    if is_token_file(path):
+        tokens = _token_file(existing(path), tokenizer, config)
+        name = fingerprint([] if config._sample else [existing(path)])
+        windows = Windows(tokens, length, tokenizer, sliding, fingerprint=name)
+    else:
+        windows = _tokenized(text_to_judge(path, config), tokenizer, length, config.cache, sliding)
+    return _long_enough(windows, path)
+
+
+def read_windows(
+    path: str | Path, tokenizer: Any, length: int, cache: Path, sliding: bool = False
+) -> Windows:
+    """All of a file of text or rows, a folder of them, or a .bin of token ids."""
+    return _read_windows(path, tokenizer, length, TextFields(cache_dir=str(cache)), sliding)
+
 # %% ../../nbs/data/text.ipynb #12975d8f
-def training_corpus(path: str | Path, config: RecipeConfig) -> Corpus:
-    """The text at `path`, less what `config` holds out."""
-    corpus = read_corpus(path)
-    if not config.val_path:
-        return _split_corpus(corpus, Split.of(config))[0]
-    held = existing(config.val_path).resolve()  # it may lie inside the training folder
-    spans = tuple(span for span in corpus.spans if not span.file.resolve().is_relative_to(held))
-    return Corpus(spans or corpus.spans)
+def training_corpus(path: str | Path, config: RecipeConfig) -> Any:
+    """The text at `path`, less what `config` holds out. Its `pieces()` stream it."""
+    config = TextFields.of(config)
+    return divided_text(find_text(path, config), config)[0]
 
 
 _TOKENIZER_SAMPLE = 32_000_000  # characters
@@ -170,29 +215,47 @@ def tokenizer_from_text(path: Path, config: RecipeConfig, vocab_size: int) -> An
         raise UserError(f"{path} holds token ids. Give the existing tokenizer_path that made it.")
     corpus = training_corpus(path, config)
     # Learning holds every distinct word in memory, and an even sample has all the common ones.
-    every = math.ceil(sum(span.stop - span.start for span in corpus.spans) / _TOKENIZER_SAMPLE)
+    every = math.ceil(corpus._characters() / _TOKENIZER_SAMPLE)
     return train_tokenizer(islice(corpus.pieces(), 0, None, every or 1), vocab_size)
+
+
+def _split_windows(
+    data: Data, config: TextFields, tokenizer: Any, length: int
+) -> tuple[Windows, Windows, list[Text]]:
+    """The texts behind the windows come last."""
+    texts: list[Text] = []
+
+    def windows(text: Text, sliding: bool) -> Windows:
+        texts.append(text)
+        return _tokenized(text, tokenizer, length, config.cache, sliding)
+
+    if is_token_file(data.root):
+        train = _read_windows(data.root, tokenizer, length, config, sliding=True)
+        if not data.held:
+            train.gap = Split.of(config).stretch(train.size)
+            return (
+                _long_enough(train, data.root),
+                _long_enough(
+                    Windows(train.tokens[slice(*train.gap)], length, tokenizer), data.root
+                ),
+                [],
+            )
+    else:
+        kept, left_out = divided_text(data, config)
+        check_round_trip(tokenizer, list(islice(kept.pieces(), 32)))
+        train = _long_enough(windows(kept, sliding=True), data.root)
+        if left_out:
+            return train, _long_enough(windows(left_out, sliding=False), data.root), texts
+    name = config.val_path or data.held[0]
+    if is_token_file(name):
+        return train, _read_windows(name, tokenizer, length, config), texts
+    held = windows(read_text(data.held, data.how, config, name), sliding=False)
+    return train, _long_enough(held, name), texts
 
 
 def split_windows(
     path: str | Path, config: RecipeConfig, tokenizer: Any, length: int
 ) -> tuple[Windows, Windows]:
     """The training and held-out windows of `path`, or of `path` and `config.val_path`."""
-    path, cache = existing(path), config.cache
-    if not is_token_file(path):
-        corpus = training_corpus(path, config) if config.val_path else read_corpus(path)
-        check_round_trip(tokenizer, list(islice(corpus.pieces(), 32)))
-    if config.val_path:
-        held = read_windows(config.val_path, tokenizer, length, cache)
-        if is_token_file(path):
-            return read_windows(path, tokenizer, length, cache, sliding=True), held
-        train = _tokenized(corpus, tokenizer, length, cache, sliding=True)
-    elif is_token_file(path):
-        train = read_windows(path, tokenizer, length, cache, sliding=True)
-        train.gap = Split.of(config).stretch(train.size)
-        held = Windows(train.tokens[slice(*train.gap)], length, tokenizer)
-    else:
-        kept, left_out = _split_corpus(corpus, Split.of(config))
-        train = _tokenized(kept, tokenizer, length, cache, sliding=True)
-        held = _tokenized(left_out, tokenizer, length, cache, sliding=False)
-    return _long_enough(train, path), _long_enough(held, path)
+    config = TextFields.of(config)
+    return _split_windows(find_text(path, config), config, tokenizer, length)[:2]

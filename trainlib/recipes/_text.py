@@ -5,14 +5,25 @@ __all__ = ['write', 'TextRecipe']
 
 # %% ../../nbs/recipes/text.ipynb #71792ee7
 from abc import abstractmethod
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
+from ..core._survey import Survey, first_rows, repeats, stretches
 from ..core.presets import RecipeConfig
 from ..core.recipe import Recipe
 from ..core.samplers import Indices
 from ..core.task import Examples, Sums
-from ..data.text import read_windows, split_windows, text_measures
+from ..data._documents import find_text, look_over
+from ..data.reading import report_skipped
+from trainlib.data.text import (
+    _read_windows,
+    _split_windows,
+    is_token_file,
+    text_measures,
+)
 from ..data.tokenizers import continue_text
 from ..models.sampling import Sampling, _NextLogits, _write_tokens, seeded
 
@@ -41,11 +52,61 @@ class TextRecipe(Recipe[_C]):
     @abstractmethod
     def _next_logits(self) -> _NextLogits: ...
 
+    @classmethod
+    @abstractmethod
+    def _tokenizer_and_window(cls, config: Any) -> tuple[Any, int]:
+        """What `prepare` would settle on, without a model and without writing a file."""
+
     def data(self) -> tuple[Examples, Examples]:
-        return split_windows(self.config.source, self.config, self.tokenizer, self._window)
+        config, run = self.config, Path(self.config.save_dir)
+        self._files = find_text(config.source, config)
+        train, val, texts = _split_windows(self._files, config, self.tokenizer, self._window)
+        if not (run / "config.json").exists():  # only when the run first starts
+            look_over(self._files, config)
+            report_skipped(
+                [why for text in texts for why in getattr(text, "skipped", ())], run / "skipped.txt"
+            )
+        return train, val
 
     def read(self, path: Path) -> Examples:
-        return read_windows(path, self.tokenizer, self._window, self.config.cache)
+        return _read_windows(path, self.tokenizer, self._window, self.config)
+
+    @classmethod
+    def _survey(cls, config: Any, media: Path) -> Survey:
+        data = find_text(config.source, config)
+        look_over(replace(data, left_out={}), config)
+        tokenizer, window = cls._tokenizer_and_window(config)
+        train, val, texts = _split_windows(data, config, tokenizer, window)
+        rows, updates = first_rows(train, config)
+        survey = Survey(
+            len(train), len(val), f"windows of {window} tokens", updates, data.roles(), data.scale
+        )
+        if is_token_file(data.root):
+            share = train.tokens.nbytes / data.root.stat().st_size
+            survey.shares = (
+                share,
+                val.tokens.nbytes / data.held[0].stat().st_size
+                if data.held and is_token_file(data.held[0])
+                else survey.shares[1]
+                if data.held
+                else share,
+            )
+        if len(texts) == 2:
+            survey = replace(survey, **repeats(texts[0]._contents(), texts[1]._contents()))
+        survey.skipped = [why for text in texts for why in getattr(text, "skipped", ())]
+        starts = np.flatnonzero(train.tokens == tokenizer.eos_token_id)
+        if len(starts):
+            survey.lengths[f"tokens in each of {len(starts):,} documents"] = np.diff(
+                [*starts, len(train.tokens)]
+            )
+        batch = train.batch(rows)
+        for inputs, labels in zip(
+            batch["inputs"][:2].tolist(), batch["labels"][:2].tolist(), strict=True
+        ):
+            survey.examples.append(
+                stretches(tokenizer, [inputs[0], *labels], [False, *[True] * window])
+            )
+        return survey
 
     def measure(self, sums: Sums, examples: Examples, indices: Indices) -> dict[str, float]:
         return text_measures(sums, examples)

@@ -7,28 +7,34 @@ __all__ = ['ChatConfig', 'ChatRecipe']
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from ..core._survey import Survey
 from ..core.config import Share, option
 from ..core.errors import UserError, notice
 from ..core.files import read_json
 from ..core.hardware import is_modern_gpu, pick_device
 from ..core.losses import IGNORE, Loss, token_loss
-from ..core.presets import RecipeConfig
 from ..core.recipe import Recipe
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
-from ..data._split import Split
-from ..data.reading import report_skipped, sample_path
+from ..data._opening import USUAL, Reading
+from ..data._rows import tidy
+from ..data._sources import held_out_files
+from ..data.reading import report_skipped
 from ..data.tokenizers import _rows_needed, load_tokenizer
+from ..families.chat._first_format import format_for
+from ..families.chat._marker_rows import MarkerRows, never_ends
+from ..families.chat._packing import Packs, check_packable, packed_loss
+from ..families.chat._selection import SUFFIXES, ChatFields, Selector, base_format, survey
 from trainlib.families.chat.causal import (
     _can_pack,
     _packed_loss,
+    _stop_at,
     continue_prompts,
     last_logits,
     load_causal,
@@ -36,8 +42,7 @@ from trainlib.families.chat.causal import (
     save_merged,
 )
 from ..families.chat.chat_format import ChatFormat
-from ..families.chat.conversations import Conversations, read_conversations
-from ..families.chat.dialogue import read_dialogue
+from ..families.chat.conversations import Conversations
 from trainlib.families.chat.dora import (
     TARGETS,
     AdaptedLinear,
@@ -46,7 +51,7 @@ from trainlib.families.chat.dora import (
     save_for_peft,
     shared_parts,
 )
-from ..families.chat.prepare import DEFAULT_BASE, find_base, prepare_base
+from ..families.chat.prepare import DEFAULT_BASE, _save_base, find_base
 from ..models.sampling import Sampling, seeded
 
 # %% ../../nbs/recipes/chat.ipynb #b8db692e
@@ -76,7 +81,6 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "eval_every": 1000,
     },
 }
-_SAMPLES = {"dialogue": "chat/dialogue.txt", "commands": "commands/train.txt"}
 _COMMANDS: dict[str, dict[str, Any]] = {
     "smoke": {"max_examples": 200},
     "cpu": {
@@ -98,15 +102,13 @@ def _is_own_gpt(base_model: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatConfig(RecipeConfig):
+class ChatConfig(ChatFields):
     """The settings of the `chat` recipe. With no `base_model`, it tunes SmolLM2-135M-Instruct."""
 
     recipe = "chat"
     presets = _PRESETS
 
-    sample_set: Literal["dialogue", "commands"] = option(
-        "dialogue", "with no data_path: small talk, or spoken commands and their tool calls"
-    )
+    full_finetune: bool = option(False, "train all of the weights, with no adapters")
     rank: PositiveInt = option(16, "width of each adapter")
     alpha: PositiveFloat = option(32.0, "an adapter's correction is scaled by alpha / rank")
     dora: bool = option(True, "train each row's length apart; false gives LoRA")
@@ -115,8 +117,7 @@ class ChatConfig(RecipeConfig):
     )
     dropout: Share = option(0.0, "share of a linear adapter's inputs dropped in training")
     load_in_4bit: bool = option(False, "hold the base's linear layers in 4 bits, to save memory")
-    max_seq_len: PositiveInt = option(1024, "most tokens in a conversation")
-    max_examples: PositiveInt | None = option(None, "train on only the first so many")
+    train_markers: bool = option(False, "also train the rows of the template's special tokens")
     preview_prompt: str = option("What is your name?", "what previews reply to", free=True)
 
     @classmethod
@@ -137,15 +138,13 @@ class ChatConfig(RecipeConfig):
             values["compile"] = not given.get("load_in_4bit")
         if preset in ("cpu", "gpu") and base and _is_own_gpt(base):
             values |= _OWN_GPT
+        if given.get("full_finetune") and preset in ("cpu", "gpu"):
+            values["lr"] /= 10  # an adapter starts from zero, but these weights have much to lose
         return values
 
     def pretrained_names(self) -> list[str]:
         base = self.base_model or DEFAULT_BASE
         return [] if self.from_config and base == DEFAULT_BASE else [base]
-
-    @property
-    def source(self) -> Path:
-        return Path(self.data_path or sample_path(_SAMPLES[self.sample_set]))
 
     @property
     def adapter(self) -> AdapterSettings:
@@ -161,12 +160,12 @@ def _replies(
     seed: int | None = None,
 ) -> list[str]:
     rows = continue_prompts(model, prompts, count, how, seeded(seed), len(chat.tokenizer))
-    return [chat.tokenizer.decode(row, clean_up_tokenization_spaces=False).strip() for row in rows]
+    return [chat._words(row) for row in rows]
 
 
 def _prompt(chat: ChatFormat, text: str, system: str | None = None) -> list[int]:
     opening = [] if system is None else [{"role": "system", "content": system.strip()}]
-    return chat.encode([*opening, {"role": "user", "content": text.strip()}], prompting=True).ids
+    return chat._prompt([*opening, {"role": "user", "content": tidy(text, USUAL)}])
 
 # %% ../../nbs/recipes/chat.ipynb #9b0e733e
 _LOADING_CODE = """\
@@ -188,32 +187,42 @@ class ChatRecipe(Recipe[ChatConfig]):
     config_class = ChatConfig
     loading_code = _LOADING_CODE
     description = (
-        "A chat model for transformers, with its adapters merged in, its tokenizer and its chat "
-        "template. Unless stacked experts were adapted, `adapter/` has them alone, for peft."
+        "A chat model for transformers, with any adapters merged in, its tokenizer and its chat "
+        "template. If there is an `adapter/`, it has them alone, for peft."
     )
 
     def __init__(self, config: ChatConfig, assets: Path) -> None:
-        from transformers import GenerationConfig
-
         super().__init__(config, assets)
-        self.base, self.chat = find_base(assets), ChatFormat(load_tokenizer(assets))
+        self.base, self.chat = find_base(assets), format_for(load_tokenizer(assets), config._began)
         device, tokenizer = pick_device(config.device), self.chat.tokenizer
         bf16 = is_modern_gpu(device) and config.precision in ("auto", "native", "bf16")
-        self.model = load_causal(self.base, device, bf16, config.load_in_4bit)
+        self.model = load_causal(
+            self.base, device, bf16 and not config.full_finetune, config.load_in_4bit
+        )
         turn = [{"role": role, "content": "a"} for role in ("user", "assistant")]
         needed = max(_rows_needed(tokenizer), max(self.chat.encode(turn).ids) + 1)
         if needed > len(self.model.get_input_embeddings().weight):
             raise UserError(
                 f"{self.base} has more tokens than embeddings. Give it its own tokenizer."
             )
-        ends = list(dict.fromkeys([self.chat.end, tokenizer.eos_token_id]))
-        self.model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=ends[0])
+        _stop_at(self.model, self.chat.end, tokenizer.eos_token_id)
         self.limit = min(config.max_seq_len, positions_of(self.model))
-        add_adapters(self.model, config.adapter, config.targets)
+        if not config.full_finetune:
+            add_adapters(self.model, config.adapter, config.targets)
+            if config.train_markers:
+                self.model.marker_head = MarkerRows(self.model, self.chat)
         self.fsdp_problem = "load_in_4bit" if config.load_in_4bit else None
 
     def _in_effect(self) -> dict[str, Any]:
-        return super()._in_effect() | {"max_seq_len": self.limit}
+        unused = [
+            "rank",
+            "alpha",
+            "dora",
+            "targets",
+            "dropout",
+            "train_markers",
+        ] * self.config.full_finetune
+        return super()._in_effect() | {"max_seq_len": self.limit} | dict.fromkeys(unused)
 
     def saved_weights(self) -> dict[str, Tensor]:
         return {name: w for name, w in self.model.named_parameters() if w.requires_grad}
@@ -228,6 +237,8 @@ class ChatRecipe(Recipe[ChatConfig]):
         return [part for block in self.blocks() for part in shared_parts(block)]
 
     def loss(self, batch: Batch) -> Loss:
+        if "positions" in batch:
+            return Loss(packed_loss(self.model, batch))
         labels, weight = batch["labels"], batch["weight"]
         # Packing rounds differently, so only the precision that asks for speed does it.
         packs = self.config.precision == "native" and torch.is_grad_enabled()
@@ -246,39 +257,48 @@ class ChatRecipe(Recipe[ChatConfig]):
 
     @classmethod
     def prepare(cls, config: ChatConfig, assets: Path) -> None:
-        held_out = [Path(config.val_path)] if config.val_path else []
-        for path in (config.source, *held_out):
-            for _ in read_dialogue(path):  # so that a bad line shows before any download
-                pass
-        prepare_base(config, config.source, assets)
+        if config.full_finetune and config.load_in_4bit:
+            raise UserError(
+                "Weights in 4 bits cannot be trained. Leave out full_finetune or load_in_4bit."
+            )
+        data = config._find()
+        data.report()
+        _save_base(config, *base_format(config, data), assets)
 
-    def _read(self, path: Path) -> tuple[Conversations, list[str]]:
-        examples, reasons, cut = read_conversations(path, self.chat, self.limit, self.config.cache)
-        if cut:
-            notice(f"{path.name}: {cut} conversations lose their last turns to max_seq_len.")
-        return examples, reasons
+    @classmethod
+    def _survey(cls, config: ChatConfig, media: Path) -> Survey:
+        return survey(config)
 
     def read(self, path: Path) -> Conversations:
-        examples, reasons = self._read(path)
-        if reasons:
-            notice(f"Skipped {len(reasons)}, such as {reasons[0]}.")
+        selector = Selector(self.config, self.chat, self.limit)
+        examples = selector.read(
+            held_out_files(path, self.config, SUFFIXES), Reading.of(self.config)
+        )
+        if selector.reasons:
+            notice(f"Skipped {len(selector.reasons)}, such as {selector.reasons[0]}.")
         return examples
 
     def initialize(self) -> None:
         """Nothing is left to load: `__init__` has the base, and new adapters change nothing."""
+        config = self.config
+        if config.packing:
+            check_packable(self.model)
+        if not (config.from_config or config.full_finetune or config.train_markers) and never_ends(
+            self.model, self.chat
+        ):
+            notice(
+                "The base has not learned to end a reply with "
+                f"{self.chat.markers[self.chat.end]}, and adapters leave its head frozen. If the "
+                "replies do not stop, set train_markers to true."
+            )
 
-    def data(self) -> tuple[Conversations, Conversations]:
-        config, run = self.config, Path(self.config.save_dir)
-        everything, reasons = self._read(config.source)
-        if config.val_path:
-            val, more = self._read(Path(config.val_path))
-            kept, reasons = np.arange(len(everything)), reasons + more
-        else:
-            kept, held = Split.of(config).rows(len(everything), everything._contents())
-            val = everything.subset(held)
+    def data(self) -> tuple[Any, Conversations]:
+        self._files, run = self.config._find(), Path(self.config.save_dir)
+        selector = Selector(self.config, self.chat, self.limit)
+        train, val = selector.split(self._files)
         if not (run / "config.json").exists():  # only when the run first starts
-            report_skipped(reasons, run / "skipped.txt")
-        return everything.subset(kept[: config.max_examples], everything.skipped), val
+            report_skipped(selector.reasons, run / "skipped.txt")
+        return Packs(train) if self.config.packing else train, val
 
     def answer(self, questions: Sequence[str], max_new_tokens: int = 40) -> list[str]:
         """The greedy reply to each question."""
@@ -287,16 +307,14 @@ class ChatRecipe(Recipe[ChatConfig]):
 
     def recite(self, examples: Conversations, most: int = 100) -> list[tuple[str, str]]:
         """For the first `most` conversations, the first reply and the model's greedy one."""
+        examples = getattr(examples, "talks", examples)  # those inside packed rows
         exchanges = [examples.first_exchange(n) for n in range(min(most, len(examples)))]
         exchanges.sort(key=lambda exchange: len(exchange[1]))
         pairs: list[tuple[str, str]] = []
         for start in range(0, len(exchanges), 20):
             prompts, wanted = zip(*exchanges[start : start + 20], strict=True)
             written = _replies(self.model, self.chat, prompts, len(wanted[-1]) + 8, Sampling(0))
-            texts = self.chat.tokenizer.batch_decode(
-                list(wanted), clean_up_tokenization_spaces=False
-            )
-            pairs += zip(map(str.strip, texts), written, strict=True)
+            pairs += zip(map(self.chat._words, wanted), written, strict=True)
         return pairs
 
     def preview(self, stem: Path) -> list[Path]:
@@ -309,7 +327,11 @@ class ChatRecipe(Recipe[ChatConfig]):
     def write_export(self, folder: Path) -> None:
         save_merged(self.model, folder)
         self.chat.tokenizer.save_pretrained(folder)
+        if self.config.full_finetune:
+            return
         try:
+            if self.config.train_markers:
+                raise UserError("it would lack the markers' rows. Use the merged model.")
             save_for_peft(self.model, self.config.adapter, self.base, folder / "adapter")
         except UserError as error:
             if self.config.progress:
@@ -333,5 +355,8 @@ class ChatRecipe(Recipe[ChatConfig]):
             raise UserError("A chat model needs something to reply to. Give a prompt.")
         how, place = Sampling(temperature, top_k, top_p), pick_device(device)
         model = load_causal(export, place, is_modern_gpu(place))
-        chat = ChatFormat(load_tokenizer(export))
+        label = read_json(export / "trainlib.json") if (export / "trainlib.json").exists() else {}
+        chat = format_for(
+            load_tokenizer(export), label.get("began", label.get("format_version", 3))
+        )
         return _replies(model, chat, [_prompt(chat, prompt, system)], max_new_tokens, how, seed)[0]

@@ -4,7 +4,7 @@
 __all__ = ['GPTConfig', 'GPTRecipe']
 
 # %% ../../nbs/recipes/gpt.ipynb #ba6283c0
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,11 +18,10 @@ from ..core.files import read_json, write_json
 from ..core.hardware import pick_device
 from ..core.losses import IGNORE, Loss
 from ..core.optimizers import Updater
-from ..core.presets import RecipeConfig
 from ..core.pretrained import locate
 from ..core.samplers import derive_seed
 from ..core.task import Batch, Sums
-from ..data.corpus import text_files
+from ..data._documents import TextFields, size_of
 from ..data.reading import sample_path
 from ..data.text import tokenizer_from_text
 from ..data.tokenizers import _rows_needed, load_tokenizer
@@ -112,7 +111,7 @@ _SMALL_TEXT = {
 
 # %% ../../nbs/recipes/gpt.ipynb #9335a264
 @dataclass(frozen=True, kw_only=True)
-class GPTConfig(RecipeConfig):
+class GPTConfig(TextFields):
     """The settings of the `gpt` recipe."""
 
     recipe = "gpt"
@@ -130,6 +129,7 @@ class GPTConfig(RecipeConfig):
     n_layers: PositiveInt = option(6, "blocks")
     n_heads: PositiveInt = option(8, "attention heads in a block")
     max_seq_len: PositiveInt = option(256, "tokens in a window")
+    packing: bool = option(False, "keep attention within each document of a window")
     ffn_dim: PositiveInt | None = option(
         None, "hidden width of an expert; by default from embed_dim"
     )
@@ -143,16 +143,12 @@ class GPTConfig(RecipeConfig):
 
     @classmethod
     def preset_values(cls, preset: str, given: dict[str, Any]) -> dict[str, Any]:
-        path = Path(given.get("data_path", sample_path("plays")))
-        small = path.exists() and sum(file.stat().st_size for file in text_files(path)) < 2e6
+        small = size_of(given, sample_path("plays")) < 2e6
         return cls.presets[preset] | (_SMALL_TEXT if small and preset == "cpu" else {})
 
     @property
     def source(self) -> Path:
         return Path(self.data_path or sample_path("plays"))
-
-    def _data_files(self, path: Path) -> list[Path]:
-        return text_files(path)
 
     def pretrained_names(self) -> list[str]:
         return [*super().pretrained_names(), *filter(None, [self.tokenizer_path])]
@@ -190,7 +186,7 @@ def _sizes_for(config: GPTConfig) -> dict[str, int]:
 
 # %% ../../nbs/recipes/gpt.ipynb #31b07f4b
 class GPTRecipe(TextRecipe[GPTConfig]):
-    """Train a mixture-of-experts GPT on a text file, a folder of them, or a .bin of token ids."""
+    """Train a mixture-of-experts GPT on text, rows of text, or a .bin of token ids."""
 
     model: GPT
     config: GPTConfig
@@ -213,8 +209,12 @@ class GPTRecipe(TextRecipe[GPTConfig]):
             self.fsdp_problem = "expert revival (set revive_every 0)"
 
     def loss(self, batch: Batch) -> Loss:
-        features, routings = self.model.features(batch["inputs"])
-        labels, weight = batch["labels"], batch["weight"]
+        inputs, labels, weight = batch["inputs"], batch["labels"], batch["weight"]
+        mask = None
+        if self.config.packing:  # each document starts with the end token
+            document = (inputs == self.tokenizer.eos_token_id).cumsum(1)
+            mask = (document[:, :, None] == document[:, None, :]).tril()[:, None]
+        features, routings = self.model.features(inputs, mask=mask)
         total = self.head_loss(features, self.model.embedding.weight, labels, weight)
         if not routings:
             return Loss(total)
@@ -265,8 +265,19 @@ class GPTRecipe(TextRecipe[GPTConfig]):
                 f"{sizes['vocab_size']}. Leave vocab_size out, "
                 "or give the tokenizer that belongs to the model."
             )
+        if config.packing and tokenizer.eos_token_id is None:
+            raise UserError("packing needs a tokenizer with an end token, to tell documents apart.")
         write_json(assets / "shape.json", asdict(GPTShape(**sizes)))
         tokenizer.save_pretrained(assets)
+
+    @classmethod
+    def _tokenizer_and_window(cls, config: GPTConfig) -> tuple[Any, int]:
+        if (
+            path := Path(config.tokenizer_path or "")
+        ).suffix.lower() == ".json" and not path.exists():
+            config = replace(config, tokenizer_path=None)  # training would save one there
+        sizes = _sizes_for(config)
+        return _tokenizer_for(config, sizes["vocab_size"]), sizes["max_seq_len"]
 
     def initialize(self) -> None:
         if self.config.base_model and not self.config.from_config:

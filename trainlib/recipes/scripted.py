@@ -18,10 +18,9 @@ from ..core.errors import UserError, notice, say
 from ..core.files import read_json, write_json
 from ..core.hardware import pick_device
 from ..core.losses import Loss, token_loss
-from ..core.presets import RecipeConfig
 from ..core.pretrained import locate
 from ..core.task import Batch
-from ..data.corpus import text_files
+from ..data._documents import TextFields, find_text, size_of
 from ..data.reading import existing, sample_path
 from trainlib.data.text import (
     tokenizer_from_text,
@@ -94,7 +93,7 @@ _LONG_TEXT = {"cpu": (60_000, 50), "gpu": (2_000_000, 2500)}  # over so many byt
 
 # %% ../../nbs/recipes/scripted.ipynb #c0874dbb
 @dataclass(frozen=True, kw_only=True)
-class ScriptedConfig(RecipeConfig):
+class ScriptedConfig(TextFields):
     """The settings of the `scripted` recipe."""
 
     recipe = "scripted"
@@ -122,18 +121,15 @@ class ScriptedConfig(RecipeConfig):
             return values | {"from_config": "base_model" not in given}
         if not path:
             return values | {"preview_prompt": "What is a computer? |"}
-        if preset in _LONG_TEXT and Path(path).exists():
+        if preset in _LONG_TEXT:
             size, steps = _LONG_TEXT[preset]
-            if sum(file.stat().st_size for file in text_files(path)) > size:
+            if size_of(given) > size:
                 return values | {"epochs": None, "total_steps": steps, "eval_every": steps // 2}
         return values
 
     @property
     def source(self) -> Path:
         return Path(self.data_path or sample_path("chat/dialogue.txt"))
-
-    def _data_files(self, path: Path) -> list[Path]:
-        return text_files(path)
 
     def pretrained_names(self) -> list[str]:
         return list(dict.fromkeys(filter(None, [self._base(), self._tokenizer_name()])))
@@ -257,13 +253,8 @@ class ScriptedRecipe(TextRecipe[ScriptedConfig]):
 
     @classmethod
     def prepare(cls, config: ScriptedConfig, assets: Path) -> None:
-        text_files(config.source)  # a mistyped path should not wait for a download
-        file, base = _make_file(config, assets), config._base()
-        if name := config._tokenizer_name():
-            tokenizer = load_tokenizer(name)
-        else:
-            size = gpt2_shape(base).vocab_size if base else config.vocab_size
-            tokenizer = tokenizer_from_text(config.source, config, size)
+        find_text(config.source, config)  # a mistyped path should not wait for a download
+        file, (tokenizer, _) = _make_file(config, assets), cls._tokenizer_and_window(config)
         theirs = config._given_file()  # so that messages name the user's own file
         model = ModelFile(theirs or file, pick_device(config.device))
         found = inspect_model(model, config.max_seq_len, _rows_needed(tokenizer))
@@ -280,6 +271,13 @@ class ScriptedRecipe(TextRecipe[ScriptedConfig]):
             assets / "model.json", facts | {"vocab_size": found.vocab_size, "given": bool(theirs)}
         )
         tokenizer.save_pretrained(assets)
+
+    @classmethod
+    def _tokenizer_and_window(cls, config: ScriptedConfig) -> tuple[Any, int]:
+        if name := config._tokenizer_name():
+            return load_tokenizer(name), config.max_seq_len
+        size = gpt2_shape(base).vocab_size if (base := config._base()) else config.vocab_size
+        return tokenizer_from_text(config.source, config, size), config.max_seq_len
 
     def initialize(self) -> None:
         """Nothing is left to load: the file brings its weights."""

@@ -4,6 +4,8 @@
 __all__ = ['Seq2SeqConfig', 'Seq2SeqRecipe']
 
 # %% ../../nbs/recipes/seq2seq.ipynb #2d55c2d1
+import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
@@ -12,11 +14,12 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from ..core._survey import Survey, first_rows, repeats
 from ..core.config import Share, option
 from ..core.errors import UserError, notice
-from ..core.files import _expanded, read_json, write_json
+from ..core.files import read_json, write_json
 from ..core.hardware import pick_device
-from ..core.losses import Loss
+from ..core.losses import IGNORE, Loss
 from ..core.presets import RecipeConfig
 from ..core.pretrained import pretrained, quietly
 from ..core.recipe import Recipe
@@ -24,8 +27,10 @@ from ..core.runs import _copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
 from ..core.weights import load_weights
+from ..data._opening import TABLES, Reading
+from ..data._sources import Data, find_data, held_out_files, sampled
 from ..data._split import Split
-from ..data.reading import report_skipped, sample_path
+from ..data.reading import existing, files_in, report_skipped, sample_path
 from ..data.tokenizers import load_tokenizer
 from ..families.seq2seq._rescaling import rescale
 from ..families.seq2seq.embeddings import grow_embeddings, head_is_tied
@@ -43,7 +48,7 @@ from trainlib.families.seq2seq.model import (
     set_dropout,
     write_answers,
 )
-from ..families.seq2seq.pairs import PairFormat, Pairs, TextPairs, read_pairs
+from ..families.seq2seq.pairs import PairFormat, Pairs, TextPairs, _read_pairs
 from trainlib.families.seq2seq.vocabulary import (
     extend_tokenizer,
     round_trip,
@@ -115,8 +120,14 @@ class Seq2SeqConfig(RecipeConfig):
     recipe = "seq2seq"
     presets = _PRESETS
 
-    text_column: str = option("text", "the column that the model reads")
+    text_column: str = option(
+        "text", "the column that the model reads: a name, translation.en or 1"
+    )
     target_column: str = option("target", "the column that it learns to write")
+    target_path: str | None = option(
+        None, "a file with the target of each line of data_path", free=True, path=True
+    )
+    val_target_path: str | None = option(None, "the same for val_path", free=True, path=True)
     prefix: str = option("", "put before every text, such as 'summarize: '")
     max_source_len: _Length = option(256, "tokens of a text; the rest is cut off")
     max_target_len: _Length = option(256, "tokens of a target; the rest is cut off")
@@ -138,15 +149,31 @@ class Seq2SeqConfig(RecipeConfig):
         in_lesson = None if self.data_path or self.preset == "smoke" else _SMALL  # its tokenizer
         return list(dict.fromkeys(filter(None, [self.base_model, in_lesson])))
 
-    def read_texts(self, path: str | Path) -> TextPairs:
+    def _data_files(self, path: Path) -> list[Path]:
+        return files_in(path, [*TABLES, ".gz"]) if path.is_dir() else [path]
+
+    def _pairs(self, files: Sequence[Path], how: Reading, targets: str | None = None) -> TextPairs:
         columns = self.text_column, self.target_column
-        return read_pairs(_expanded(path), self.cache, columns)
+        return _read_pairs(files, how, self.cache, columns, existing(targets) if targets else None)
+
+    def read_texts(self, path: str | Path) -> TextPairs:
+        return self._pairs(held_out_files(path, self, TABLES), Reading.of(self))
+
+    def _find(self) -> Data:
+        for texts, targets in (("data_path", "target_path"), ("val_path", "val_target_path")):
+            if getattr(self, targets) and not existing(getattr(self, texts) or ".").is_file():
+                raise UserError(
+                    f"{targets} needs a {texts} that is one file, with a text on each line."
+                )
+        source = self.data_path or sample_path("translation/en_ru.jsonl")
+        return sampled(find_data(source, self, TABLES), self._sample)
 
     def split_texts(self) -> tuple[TextPairs, TextPairs]:
         """The training and the held-out pairs."""
-        texts = self.read_texts(self.data_path or sample_path("translation/en_ru.jsonl"))
-        if self.val_path:
-            return texts, self.read_texts(self.val_path)
+        data = self._find()
+        texts = self._pairs(data.train, data.how, self.target_path)
+        if data.held:
+            return texts, self._pairs(data.held, data.how, self.val_target_path)
         return texts._split(Split.of(self))
 
 # %% ../../nbs/recipes/seq2seq.ipynb #9439ff3e
@@ -175,7 +202,23 @@ def _tokenizer_for(config: Seq2SeqConfig, train: TextPairs, val: TextPairs) -> A
     if (trip := round_trip(tokenizer, _both_sides(train, val))).changed:
         remedy = " Set extend_vocabulary to true." if trip.unknown else ""
         notice(f"The tokenizer loses part of the data: {trip}{remedy}")
+    _report_folding(tokenizer, train)
     return tokenizer
+
+
+def _report_folding(tokenizer: Any, pairs: TextPairs) -> None:
+    """A round trip forgives whitespace, but a list or a program needs its own."""
+    for kind, pattern in {"line breaks": r"\n", "indents": r"(?m)^(  |\t)"}.items():
+        found = [n for n, text in enumerate(pairs.column("target")) if re.search(pattern, text)]
+        if found:
+            ids = tokenizer(text_target=pairs.table[found[0]]["target"], verbose=False)["input_ids"]
+            if not re.search(pattern, tokenizer.decode(ids, skip_special_tokens=True)):
+                notice(
+                    f"The tokenizer folds {kind} into one space, and so the model cannot write "
+                    f"them. Targets that have them: {len(found):,}, the first at "
+                    f"{pairs._place(found[0])}. "
+                    "BART and ByT5 keep them."
+                )
 
 # %% ../../nbs/recipes/seq2seq.ipynb #7fd082fb
 def _within_reach(asked: PairFormat, shape: Any, tokenizer: Any) -> PairFormat:
@@ -191,10 +234,10 @@ def _within_reach(asked: PairFormat, shape: Any, tokenizer: Any) -> PairFormat:
 
 def _report_cuts(pairs: Pairs, form: PairFormat, role: str) -> None:
     if len(pairs.truncated):
-        line = pairs.texts.table[int(pairs.truncated[0])]["line"]
+        place = pairs.texts._place(int(pairs.truncated[0]))
         notice(
             f"Truncated {len(pairs.truncated):,} of {len(pairs):,} {role} pairs, the first at "
-            f"{pairs.texts.path.name}, line {line}. max_source_len is {form.max_source_len} and "
+            f"{place}. max_source_len is {form.max_source_len} and "
             f"max_target_len is {form.max_target_len}."
         )
 
@@ -223,7 +266,7 @@ print(tokenizer.decode(ids[0], skip_special_tokens=True))
 
 
 class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
-    """Fine-tune an encoder-decoder, such as Flan-T5, on pairs of texts in JSONL, CSV or TSV."""
+    """Fine-tune an encoder-decoder, such as Flan-T5, on pairs of texts."""
 
     model: Any
     unit = "target tokens"
@@ -268,6 +311,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
 
     @classmethod
     def prepare(cls, config: Seq2SeqConfig, assets: Path) -> None:
+        config._find().report()
         texts = config.split_texts()
         report_skipped(
             [*texts[0].skipped, *texts[1].skipped], Path(config.save_dir) / "skipped.txt"
@@ -297,6 +341,41 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
         write_json(assets / "seq2seq.json", {"format": asdict(form), "tied_head": tied})
         write_json(assets / "previews.json", texts[1].table[:4])
 
+    @classmethod
+    def _survey(cls, config: Seq2SeqConfig, media: Path) -> Survey:
+        data, texts = config._find(), config.split_texts()
+        tokenizer = _tokenizer_for(config, *texts)
+        asked = PairFormat(config.prefix, config.max_source_len, config.max_target_len)
+        form = _within_reach(asked, architecture(config.base_model), tokenizer)
+        train, val = (Pairs(part, tokenizer, form, config.cache) for part in texts)
+        rows, updates = first_rows(train, config)
+        batch, targets = (
+            train.batch(rows),
+            {config.target_path: "train", config.val_target_path: "held out"},
+        )
+        examples = [
+            [
+                (tokenizer.decode(inputs[mask]) + "\n", False),
+                (tokenizer.decode(labels[labels != IGNORE]), True),
+            ]
+            for inputs, mask, labels in zip(
+                batch["inputs"][:3], batch["mask"], batch["labels"], strict=False
+            )
+        ]
+        return Survey(
+            len(train),
+            len(val),
+            "pairs",
+            updates,
+            data.roles() | {Path(name).name: role for name, role in targets.items() if name},
+            data.scale,
+            {"tokens in a text": train.lengths[:, 0], "tokens in a target": train.lengths[:, 1]},
+            cut=len(train.truncated) + len(val.truncated),
+            skipped=[*texts[0].skipped, *texts[1].skipped],
+            examples=examples,
+            **repeats(texts[0]._contents(), texts[1]._contents()),
+        )
+
     def initialize(self) -> None:
         if not self.config.from_config:
             base, mine = load_model(_base_name(self.config.base_model)), self.saved_weights()
@@ -315,7 +394,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
         return super()._in_effect() | asdict(self.form) | dict.fromkeys(unused)
 
     def data(self) -> tuple[Pairs, Pairs]:
-        train, val = self.config.split_texts()
+        self._files, (train, val) = self.config._find(), self.config.split_texts()
         return self._tokenized(train), self._tokenized(val)
 
     def read(self, path: Path) -> Pairs:

@@ -6,7 +6,8 @@ __all__ = ['causal_config', 'load_causal', 'positions_of', 'last_logits', 'conti
 # %% ../../../nbs/families/chat/causal.ipynb #f4c1e187
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -118,6 +119,39 @@ def _packed_loss(model: Any, ids: Tensor, labels: Tensor, weight: Tensor) -> Ten
     return token_loss(logits, wanted, weight[rows[kept]])
 
 # %% ../../../nbs/families/chat/causal.ipynb #ffb3d255
+@contextmanager
+def _only_stopping(model: Any, ends: list[int]) -> Iterator[None]:
+    """Without the base's own sampling settings, such as a penalty on repeats."""
+    from transformers import GenerationConfig
+
+    own, model.generation_config = (
+        model.generation_config,
+        GenerationConfig(eos_token_id=ends, pad_token_id=ends[0]),
+    )
+    try:
+        yield
+    finally:
+        model.generation_config = own
+
+
+def _stop_at(model: Any, *ends: int | None) -> None:
+    """Add these to the tokens that end the model's generation, and keep its other settings."""
+    settings = model.generation_config
+    own = (
+        settings.eos_token_id
+        if isinstance(settings.eos_token_id, list)
+        else [settings.eos_token_id]
+    )
+    settings.eos_token_id = list(
+        dict.fromkeys(token for token in (*ends, *own) if token is not None)
+    )
+    settings.pad_token_id, settings._from_model_config = ends[0], False
+    try:
+        settings.validate(strict=True)
+    except ValueError:  # transformers loads a temperature without do_sample, but will not save it
+        settings.do_sample = True
+
+
 def continue_prompts(
     model: Any,
     prompts: Sequence[list[int]],
@@ -139,14 +173,12 @@ def continue_prompts(
         return torch.full_like(scores, -math.inf).scatter(1, chosen[:, None], 0.0)
 
     padded = torch.tensor([[-1] * (width - len(ids)) + ids for ids in prompts], device=model.device)
-    with standing_still(model):
+    with standing_still(model), _only_stopping(model, ends):
         rows = model.generate(
             input_ids=padded.clamp_min(0),
             attention_mask=(padded >= 0).long(),
             max_new_tokens=min(count, room),
             logits_processor=[choose],
-            do_sample=False,
-            pad_token_id=ends[0],
         )[:, width:].tolist()
     return [row[: next((n for n, t in enumerate(row) if t in ends), None)] for row in rows]
 
@@ -160,6 +192,8 @@ def save_merged(model: Any, folder: Path) -> None:
     with torch.device("meta"):
         plain = AutoModelForCausalLM.from_config(config, dtype=model.dtype)
     plain.load_state_dict(merged_weights(model, plain.state_dict()), assign=True)
+    if hasattr(model, "marker_head"):
+        model.marker_head.merge_into(plain)
     plain.tie_weights()
     plain.generation_config = model.generation_config
     with quietly():

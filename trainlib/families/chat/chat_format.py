@@ -5,24 +5,26 @@ __all__ = ['Marked', 'ChatFormat']
 
 # %% ../../../nbs/families/chat/chat_format.ipynb #c1c96d59
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
 from ...core.errors import UserError, notice
+from ...data._opening import USUAL
+from ...data._rows import tidy
 from ...data.tokenizers import encode
+from trainlib.families.chat._templates import (
+    HERE,
+    PLAIN_TEMPLATE,
+    QUESTION,
+    REPLY,
+    continuation,
+    render,
+)
 from .dialogue import Messages
 
 # %% ../../../nbs/families/chat/chat_format.ipynb #ea93011c
-_PLAIN_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ '<|' + message['role'] + '|>' + message['content'] + eos_token }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
-)
-
-
 class Marked(NamedTuple):
     """The tokens of a conversation, and where each reply stands, its end token included."""
 
@@ -30,21 +32,6 @@ class Marked(NamedTuple):
     replies: list[range]
 
 # %% ../../../nbs/families/chat/chat_format.ipynb #840659ee
-def _frame(tokenizer: Any, roles: Sequence[str], prompting: bool) -> list[str]:
-    messages = [{"role": role, "content": f"\ue000{n}\ue001"} for n, role in enumerate(roles)]
-    remedy = "Let user and assistant take turns, and try without a system message."
-    try:
-        text = tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=prompting, enable_thinking=False
-        )
-    except TemplateError as error:
-        raise UserError(f"The model's chat template refuses this: {error}. {remedy}") from None
-    pieces = re.split("\ue000(\\d+)\ue001", text)
-    if pieces[1::2] != [str(n) for n in range(len(roles))]:
-        raise UserError(f"The model's chat template drops or moves a message. {remedy}")
-    return pieces[::2]
-
-
 def _markers(tokenizer: Any) -> dict[int, str]:
     added, template = tokenizer.added_tokens_decoder.items(), str(tokenizer.chat_template)
     return {
@@ -55,61 +42,168 @@ def _markers(tokenizer: Any) -> dict[int, str]:
 
 
 def _end_of_reply(tokenizer: Any) -> int | None:
-    closing, markers = _frame(tokenizer, ["user", "assistant"], False)[-1], _markers(tokenizer)
-    ids = tokenizer(closing, add_special_tokens=False, split_special_tokens=False)["input_ids"]
-    return next((token for token in ids if token in markers), None)
+    markers, reply = _markers(tokenizer), REPLY | {"content": HERE}
+
+    def closing(*later: dict[str, str]) -> list[int]:
+        text = render(tokenizer, [QUESTION, reply, *later]).rpartition(HERE)[2]
+        ids = tokenizer(text, add_special_tokens=False, split_special_tokens=False)["input_ids"]
+        return list(
+            takewhile(markers.__contains__, dropwhile(lambda token: token not in markers, ids))
+        )
+
+    last, earlier = closing(), closing(QUESTION)
+    if tokenizer.eos_token_id in set(last) & set(earlier):
+        return tokenizer.eos_token_id
+    return next(iter(last or earlier), None)
+
+
+def _frame(tokenizer: Any, roles: Sequence[str], prompting: bool, **options: Any) -> list[str]:
+    """What the template writes before, between and after some messages."""
+    messages = [{"role": role, "content": f"\ue000{n}\ue001"} for n, role in enumerate(roles)]
+    pieces = re.split("\ue000(\\d+)\ue001", render(tokenizer, messages, None, prompting, **options))
+    if pieces[1::2] != [str(n) for n in range(len(roles))]:
+        raise UserError(
+            "The model's chat template drops or moves a message. Try without a system message."
+        )
+    return pieces[::2]
 
 # %% ../../../nbs/families/chat/chat_format.ipynb #83382e01
+_ASSISTANTS_OWN = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+
+
 class ChatFormat:
     """Turns conversations into tokens. Gives `tokenizer` a chat template if it has none."""
 
+    _find_end = staticmethod(_end_of_reply)
+
     def __init__(self, tokenizer: Any) -> None:
-        if tokenizer.chat_template and _end_of_reply(tokenizer) is None:
+        if tokenizer.chat_template and self._find_end(tokenizer) is None:
             notice("The model's chat template has no token that ends a reply: using a plain one.")
             tokenizer.chat_template = None
-        tokenizer.chat_template = tokenizer.chat_template or _PLAIN_TEMPLATE
-        end = _end_of_reply(tokenizer) if tokenizer.eos_token and tokenizer.is_fast else None
+        if not tokenizer.chat_template:
+            starts = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+            tokenizer.chat_template = "{{ bos_token }}" * starts + PLAIN_TEMPLATE
+        end = self._find_end(tokenizer) if tokenizer.eos_token and tokenizer.is_fast else None
         if end is None:
             raise UserError(
                 "Chat needs a base_model with a tokenizer.json that has an end token, such as "
                 "<|end|> or <|endoftext|>. Without one, a reply could never stop."
             )
         self.tokenizer, self.end, self.markers = tokenizer, end, _markers(tokenizer)
-        self._frames: dict[object, list[str]] = {}
+        longest_first = sorted(self.markers.values(), key=len, reverse=True)
+        self._typed = re.compile("|".join([*map(re.escape, longest_first), "[\ufdd0-\ufdd2]"]))
 
     def render(self, messages: Messages, prompting: bool = False) -> tuple[str, list[range]]:
         """The text of a conversation, and the characters that each message takes up in it."""
-        key = tuple(message["role"] for message in messages), prompting
-        if key not in self._frames:
-            self._frames[key] = _frame(self.tokenizer, *key)
-        (text, *closings), spans = self._frames[key], []
+        (text, *closings), spans = self._frame(tuple(m["role"] for m in messages), prompting), []
         for message, closing in zip(messages, closings, strict=True):
             spans.append(range(len(text), len(text) + len(message["content"])))
             text += message["content"] + closing
         return text, spans
 
     def encode(self, messages: Messages, prompting: bool = False) -> Marked:
-        """The tokens of a conversation; if `prompting`, up to where the next reply begins."""
-        text, spans = self.render(messages, prompting)
+        """The tokens of a conversation; if `prompting`, up to where the next reply begins.
+
+        Where the template rewrites the history, only the replies that it leaves alone are marked.
+        """
+        ids = self._tokens(render(self.tokenizer, self._disguised(messages), None, prompting))
+        sequences = list(self._sequences(messages))
+        fitting = [one for one in sequences if ids[: len(one.ids)] == one.ids]
+        if sequences and not prompting and fitting[-1:] != sequences[-1:]:
+            return sequences[-1]
+        return Marked(ids, fitting[-1].replies if fitting else [])
+
+    def _prompt(self, messages: Messages) -> list[int]:
+        """The tokens that ask for the next reply."""
+        return self._tokens(render(self.tokenizer, self._disguised(messages), None, True))
+
+    def _sequences(
+        self, messages: Messages, tools: Any = None, limit: int = 1 << 62
+    ) -> Iterator[Marked]:
+        """The sequences that teach the replies, up to the first that passes `limit`."""
+        messages, tools, so_far = self._disguised(messages), self._disguised(tools), Marked([], [])
+        for turn, message in enumerate(messages):
+            if message["role"] != "assistant" or not message.get("weight", 1) or not turn:
+                continue
+            asked, reply = self._exchange(
+                *continuation(self.tokenizer, messages[:turn], message, tools)
+            )
+            if asked[: len(so_far.ids)] != so_far.ids:
+                yield so_far
+                so_far = Marked([], [])
+            so_far = Marked(
+                asked + reply, [*so_far.replies, range(len(asked), len(asked) + len(reply))]
+            )
+            if len(so_far.ids) > limit:
+                break
+        yield from [so_far] * bool(so_far.ids)
+
+    def _exchange(self, prompt: str, text: str) -> tuple[list[int], list[int]]:
+        text, end = text.replace(HERE, ""), self.markers[self.end]
+        if end in text:
+            text = "".join(text.rpartition(end)[:2])
+        elif not self._typed.search(text.rstrip()[-40:]) or not self._ends_replies:
+            text += end
+        asked, whole = self._tokens(prompt), self._tokens(prompt + text)
+        if whole[: len(asked)] == asked:
+            return asked, whole[len(asked) :]
+        return asked, self._tokens(end + text)[1:]  # one token would span both
+
+    def _disguised(self, value: Any, spared: Sequence[str] = ()) -> Any:
+        if isinstance(value, dict):
+            spared = _ASSISTANTS_OWN if value.get("role") == "assistant" else ()
+            return {key: self._disguised(item, spared) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._disguised(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        return self._typed.sub(
+            lambda m: m[0] if m[0] in spared else f"\ufdd0{m[0].encode().hex()}\ufdd1", value
+        )
+
+    def _tokens(self, disguised: str) -> list[int]:
+        text, typed = "", set[int]()
+        for number, piece in enumerate(re.split("\ufdd0([0-9a-f]+)\ufdd1", disguised)):
+            piece = bytes.fromhex(piece).decode() if number % 2 else piece
+            typed.update(range(len(text), len(text) + len(piece) * (number % 2)))
+            text += piece
         options = {"add_special_tokens": False, "split_special_tokens": False, "verbose": False}
-        found = self.tokenizer(text, return_offsets_mapping=True, **options)
+        found = self.tokenizer(text, return_offsets_mapping=bool(typed), **options)
+        if not typed:
+            return found["input_ids"]
         ids: list[int] = []
-        replies, turn, opened = [], 0, None
         for token, (start, stop) in zip(found["input_ids"], found["offset_mapping"], strict=True):
-            while turn + 1 < len(spans) and stop > spans[turn + 1].start:
-                turn += 1
-            inside = start < spans[turn].stop and stop > spans[turn].start
-            if inside and opened is None and messages[turn]["role"] == "assistant":
-                opened = len(ids)
-            typed = inside and token in self.markers and self.markers[token] in text[start:stop]
-            ids += self._spelt_out(text[start:stop]) if typed else [token]
-            if opened is not None and not inside and token in self.markers:
-                replies.append(range(opened, len(ids)))
-                opened = None
-        return Marked(ids, replies)
+            is_typed = (
+                token in self.markers
+                and not typed.isdisjoint(range(start, stop))
+                and self.markers[token] in text[start:stop]
+            )
+            ids += self._spelt_out(text[start:stop]) if is_typed else [token]
+        return ids
 
     def _spelt_out(self, marker: str) -> list[int]:
         [ids] = encode(self.tokenizer, [marker])
         if self.markers.keys() & ids:  # the tokenizer keeps this one whole even in plain text
             ids = [token for piece in encode(self.tokenizer, list(marker)) for token in piece]
         return ids
+
+    def _frame(self, roles: tuple[str, ...], prompting: bool) -> list[str]:
+        return _frame(self.tokenizer, roles, prompting)
+
+    @cached_property
+    def _around_a_reply(self) -> list[str]:
+        """What a plain reply has before and after its words."""
+        return continuation(self.tokenizer, [QUESTION], REPLY)[1].split(HERE + REPLY["content"])
+
+    @property
+    def _ends_replies(self) -> bool:
+        return self.markers[self.end] in self._around_a_reply[1]
+
+    def _words(self, ids: Sequence[int]) -> str:
+        """A generated reply as text, without the template's header and the space around it."""
+        text, (head, tail) = (
+            self.tokenizer.decode(ids, clean_up_tokenization_spaces=False),
+            self._around_a_reply,
+        )
+        tail = tail.partition(self.markers[self.end])[0].strip()
+        return tidy(text.removeprefix(head).rstrip().removesuffix(tail), USUAL)

@@ -5,8 +5,8 @@ __all__ = ['Conversations', 'read_conversations']
 
 # %% ../../../nbs/families/chat/conversations.ipynb #cf65bf6a
 import hashlib
-import json
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,14 +14,17 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from ...core.errors import UserError
 from ...core.files import cached, fingerprint, read_json, write_json
 from ...core.losses import IGNORE
 from ...core.samplers import Indices, Rows, length_buckets
 from ...core.task import Batch, Examples
-from .chat_format import ChatFormat
-from .dialogue import read_dialogue
+from ...data._opening import USUAL, Reading
+from ._layouts import Columns, Talk, read_talks
+from .chat_format import ChatFormat, Marked
+from .dialogue import _empty
 
 # %% ../../../nbs/families/chat/conversations.ipynb #69539bfe
 @dataclass
@@ -30,7 +33,9 @@ class Conversations(Examples):
 
     tokens: NDArray[Any]
     is_target: NDArray[Any]
-    table: Indices  # for each conversation: start, stop, tokens before the first target, targets
+    # For each sequence: start, stop, tokens before the first target, targets, and in all but
+    # the oldest runs a digest of the conversation that it came from.
+    table: Indices
     limit: int  # the most tokens in one
     fingerprint: str = ""
     skipped: int = 0
@@ -61,38 +66,54 @@ class Conversations(Examples):
         return replace(self, table=self.table[indices], fingerprint=name, skipped=skipped)
 
     def _contents(self) -> Iterator[bytes]:
+        if self.table.shape[1] > 4:  # so that the sequences of one conversation stay together
+            return (digest.tobytes() for digest in self.table[:, 4])
         return (self.tokens[start:stop].tobytes() for start, stop in self.table[:, :2])
 
     def first_exchange(self, index: int) -> tuple[list[int], list[int]]:
         """The tokens before a conversation's first reply, and that reply without its end token."""
-        start, stop, before, _ = self.table[index]
+        start, stop, before = self.table[index, :3]
         length = np.append(self.is_target[start + before : stop], False).argmin()
         ids = self.tokens[start:stop].tolist()
         return ids[:before], ids[before : before + length - 1]
 
 # %% ../../../nbs/families/chat/conversations.ipynb #c1899421
-def _tokenize(path: Path, chat: ChatFormat, limit: int, folder: Path) -> None:
-    table, skipped, shortened, size, digest = [], [], 0, 0, hashlib.sha256()
+def _fitting(talk: Talk, chat: ChatFormat, limit: int) -> tuple[list[Marked], int]:
+    """The sequences that fit in `limit`, and the length of the first that does not, or 0."""
+    try:
+        sequences = list(chat._sequences(talk.messages, talk.tools, limit))
+    except UserError as error:
+        raise UserError(f"{talk.place}: {error}") from None
+    kept = [
+        Marked(ids, [one for one in replies if one.stop <= limit]) for ids, replies in sequences
+    ]
+    over = (one.stop for _, replies in sequences for one in replies if one.stop > limit)
+    return [sequence for sequence in kept if sequence.replies], next(over, 0)
+
+
+def _tokenize(
+    talks: Iterable[Talk], chat: ChatFormat, limit: int, how: Reading, folder: Path
+) -> None:
+    table, reasons, shortened, size, digest = array("q"), [], 0, 0, hashlib.sha256()
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "flags.bin").open("wb") as flags:
-        for number, messages in read_dialogue(path):
-            digest.update(json.dumps(messages).encode())
-            try:
-                ids, replies = chat.encode(messages)
-            except UserError as error:
-                raise UserError(f"{path}, line {number}: {error}") from None
-            kept = [reply for reply in replies if reply.stop <= limit]
-            if not kept:
-                skipped.append((number, replies[0].stop if replies else len(ids)))
-                continue
-            is_target = np.zeros(kept[-1].stop, dtype=bool)
-            for reply in kept:
-                is_target[reply.start : reply.stop] = True
-            tokens.write(np.array(ids[: len(is_target)], "<u4").tobytes())
-            flags.write(is_target.tobytes())
-            table.append((size, size + len(is_target), kept[0].start, is_target.sum()))
-            size, shortened = size + len(is_target), shortened + (len(kept) < len(replies))
-    np.save(folder / "table.npy", np.array(table, dtype=np.int64))
-    notes = {"skipped": skipped, "shortened": shortened, "contents": digest.hexdigest()}
+        for talk in talks:
+            digest.update(contents := talk.contents())
+            sequences, over = ([], 0) if talk.problem else _fitting(talk, chat, limit)
+            if not sequences:
+                why = talk.problem or f"the first exchange has {over} tokens, over {limit}"
+                reasons.append(f"{talk.file.name}, {talk.unit} {talk.number}: {why}")
+            shortened += bool(sequences and over)
+            for ids, replies in sequences:
+                is_target = np.zeros(replies[-1].stop, dtype=bool)
+                for reply in replies:
+                    is_target[reply.start : reply.stop] = True
+                tokens.write(np.array(ids[: len(is_target)], "<u4").tobytes())
+                flags.write(is_target.tobytes())
+                table.extend([size, size + len(is_target), replies[0].start, int(is_target.sum())])
+                table.extend([xxh3_64_intdigest(contents) >> 1] * how.corrected)
+                size += len(is_target)
+    np.save(folder / "table.npy", np.array(table, dtype=np.int64).reshape(-1, 4 + how.corrected))
+    notes = {"reasons": reasons, "shortened": shortened, "contents": digest.hexdigest()}
     write_json(folder / "notes.json", notes)
 
 # %% ../../../nbs/families/chat/conversations.ipynb #fa68f5d1
@@ -100,20 +121,49 @@ def read_conversations(
     path: Path, chat: ChatFormat, limit: int, cache: Path
 ) -> tuple[Conversations, list[str], int]:
     """The conversations of a file, why any were skipped, and how many lost their last turns."""
-    _, first = next(read_dialogue(path))
-    vocabulary, template = chat.tokenizer.backend_tokenizer.to_str(), chat.tokenizer.chat_template
-    name = fingerprint([path], vocabulary, template, chat.end, limit, first)
-    folder = cached(cache, f"chat-{name}", lambda draft: _tokenize(path, chat, limit, draft))
+    return _read_conversations([path], USUAL, (None, None), chat, limit, cache)
+
+
+def _talks(files: Sequence[Path], how: Reading, columns: Columns) -> Iterator[Talk]:
+    talk = None
+    for file in files:
+        for talk in read_talks(file, how, columns):
+            yield talk
+    if not talk:
+        raise _empty(files[0])
+
+
+def _read_conversations(
+    files: Sequence[Path], how: Reading, columns: Columns, chat: ChatFormat, limit: int, cache: Path
+) -> tuple[Conversations, list[str], int]:
+    first, tokenizer = next(_talks(files, how, columns)), chat.tokenizer
+    named = [columns, [file.name for file in files]] * how.corrected
+    name = how.fingerprint(
+        files,
+        tokenizer.backend_tokenizer.to_str(),
+        tokenizer.chat_template,
+        chat.end,
+        limit,
+        first.messages,
+        *named,
+    )
+    folder = cached(
+        cache,
+        f"chat-{name}",
+        lambda draft: _tokenize(_talks(files, how, columns), chat, limit, how, draft),
+    )
     notes, table = read_json(folder / "notes.json"), np.load(folder / "table.npy")
-    reasons = [
-        f"{path.name}, line {number}: the first exchange has {length} tokens, over {limit}"
-        for number, length in notes["skipped"]
+    reasons = notes.get("reasons") or [
+        f"{files[0].name}, line {number}: the first exchange has {length} tokens, over {limit}"
+        for number, length in notes.get("skipped", [])  # as earlier releases noted them
     ]
-    if not len(table):
+    if not len(table) and " tokens, over " in reasons[0]:
         raise UserError(
-            f"No conversation in {path} fits in max_seq_len ({reasons[0]}). Raise max_seq_len, "
+            f"No conversation in {files[0]} fits in max_seq_len ({reasons[0]}). Raise max_seq_len, "
             "shorten them, or use a model with more positions."
         )
+    if not len(table):
+        raise UserError(f"No conversation in {files[0]} can be used. The first, at {reasons[0]}.")
     tokens = np.memmap(folder / "tokens.bin", "<u4", "r")
     flags = np.memmap(folder / "flags.bin", bool, "r")
     examples = Conversations(tokens, flags, table, limit, notes["contents"], len(reasons))

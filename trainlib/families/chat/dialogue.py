@@ -9,64 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import UserError
-from ...data.reading import numbered_lines
-from ...data.tables import json_lines
+from ...data._opening import USUAL
+from ._layouts import read_talks
 
 # %% ../../../nbs/families/chat/dialogue.ipynb #241bb847
-Messages = list[dict[str, str]]  # each has a "role" and a "content"
-
-
-def _exchanges(path: Path) -> Iterator[tuple[int, Messages]]:
-    for number, line in numbered_lines(path):
-        if not line.strip():
-            continue
-        user, separator, reply = (part.strip() for part in line.partition(" | "))
-        if not (user and separator and reply):
-            problem = "one side of ' | ' is empty" if separator else "there is no ' | '"
-            raise UserError(
-                f"{path}, line {number}: {problem} in {line.strip()[:60]!r}. Write each line as "
-                "'user text | bot text', or put JSON messages in a file named .jsonl."
-            )
-        yield number, [{"role": "user", "content": user}, {"role": "assistant", "content": reply}]
-
-# %% ../../../nbs/families/chat/dialogue.ipynb #5c57ae46
-def _lower_keys(item: Any) -> dict[str, Any]:
-    return {key.lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
-
-
-def _message(item: dict[str, Any], place: str) -> dict[str, str]:
-    if not isinstance(item.get("content"), str):
-        raise UserError(f'{place}: write each message as {{"role": "user", "content": "text"}}.')
-    role, content = str(item.get("role")).strip().lower(), item["content"].strip()
-    if role not in ("system", "user", "assistant"):
-        raise UserError(
-            f"{place}: the role is {item.get('role')!r}. Use system, user or assistant."
-        )
-    if not content and role != "system":
-        raise UserError(f"{place}: a message of the {role} is empty. Fill it in or remove it.")
-    return {"role": role, "content": content}
-
-
-def _conversations(path: Path) -> Iterator[tuple[int, Messages]]:
-    for number, row in json_lines(path):
-        place, items = f"{path}, line {number}", _lower_keys(row).get("messages")
-        if not isinstance(items, list):
-            raise UserError(
-                f"{place}: each line needs a list called 'messages'; found {list(row)}."
-            )
-        messages = [_message(_lower_keys(item), place) for item in items]
-        while messages and messages[-1]["role"] != "assistant":
-            messages.pop()
-        if next((m["role"] for m in messages if m["role"] != "system"), None) != "user":
-            raise UserError(f"{place}: start with a user's message, and give an assistant's reply.")
-        yield number, messages
+Messages = list[dict[str, Any]]  # each has a "role" and a "content"
 
 
 def read_dialogue(path: Path) -> Iterator[tuple[int, Messages]]:
-    """The line number and the messages of each conversation in a text or JSON Lines file."""
-    is_json, number = path.suffix.lower() in (".jsonl", ".json", ".ndjson"), 0
-    for number, messages in _conversations(path) if is_json else _exchanges(path):
-        yield number, messages
-    if not number:
-        form = '{"messages": [...]}' if is_json else "'user text | bot text'"
-        raise UserError(f"{path} is empty. Write each line as {form}.")
+    """The line number and the messages of each conversation in a file."""
+    talk = None
+    for talk in read_talks(path, USUAL):
+        if talk.problem:
+            raise UserError(f"{talk.place}: {talk.problem}. Mend the row, or remove it.")
+        yield talk.number, talk.messages
+    if not talk:
+        raise _empty(path)
+
+
+def _empty(path: Path) -> UserError:
+    return UserError(
+        f"""{path} is empty. Write 'user text | bot text' on each line, or JSON "messages"."""
+    )

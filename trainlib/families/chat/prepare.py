@@ -5,17 +5,19 @@ __all__ = ['DEFAULT_BASE', 'prepare_base', 'find_base']
 
 # %% ../../../nbs/families/chat/prepare.ipynb #ee224ba6
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...core._manifest import MANIFEST, Manifest
-from ...core.errors import UserError
+from ...core.errors import UserError, notice
 from ...core.files import fingerprint, read_json, write_json
 from ...core.presets import RecipeConfig
 from ...core.pretrained import locate, quietly
 from ...data.tokenizers import load_tokenizer, train_tokenizer
+from ._templates import teach_tools
 from .causal import causal_config
 from .chat_format import ChatFormat
 from .dialogue import read_dialogue
@@ -46,16 +48,18 @@ _TINY_SHAPE = {
 }
 
 
-def _save_random_base(like: str | None, tiny: bool, data: Path, folder: Path) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM
+def _random_shape(config: RecipeConfig) -> Any:
+    from transformers import AutoConfig
 
-    if like in (None, DEFAULT_BASE):
-        sizes = _TINY_SHAPE if tiny and not like else _DEFAULT_SHAPE
-        shape = AutoConfig.for_model("llama", tie_word_embeddings=True, **sizes)
-    else:
-        shape = causal_config(str(like))
-    texts = (message["content"] for _, messages in read_dialogue(data) for message in messages)
-    tokenizer = train_tokenizer(texts, shape.get_text_config().vocab_size)
+    if config.base_model not in (None, DEFAULT_BASE):
+        return causal_config(str(config.base_model))
+    sizes = _TINY_SHAPE if config.preset == "smoke" and not config.base_model else _DEFAULT_SHAPE
+    return AutoConfig.for_model("llama", tie_word_embeddings=True, **sizes)
+
+
+def _save_random_base(shape: Any, tokenizer: Any, folder: Path) -> None:
+    from transformers import AutoModelForCausalLM
+
     # Not as padding, whose embedding would be all zeros.
     shape.update(
         {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "pad_token_id": None}
@@ -63,7 +67,6 @@ def _save_random_base(like: str | None, tiny: bool, data: Path, folder: Path) ->
     model = AutoModelForCausalLM.from_config(shape, dtype=shape.dtype or torch.float32)
     with quietly():
         model.save_pretrained(folder)
-    return tokenizer
 
 # %% ../../../nbs/families/chat/prepare.ipynb #c92ae344
 def _contents(place: str) -> str:
@@ -71,16 +74,34 @@ def _contents(place: str) -> str:
     return fingerprint(sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]))
 
 
-def prepare_base(config: RecipeConfig, data: Path, assets: Path) -> None:
-    """Fill `assets` with the tokenizer, and with a random base or a note of the real one."""
+def _base_format(
+    config: RecipeConfig, texts: Iterable[str], has_tools: bool
+) -> tuple[Any, ChatFormat]:
+    """The base's config and format. A random base learns its tokenizer from `texts`."""
     if config.from_config:
-        tokenizer = _save_random_base(
-            config.base_model, config.preset == "smoke", data, assets / "base"
-        )
+        shape = _random_shape(config)
+        tokenizer = train_tokenizer(texts, shape.get_text_config().vocab_size)
     else:
         name = config.base_model or DEFAULT_BASE
-        causal_config(name)
-        tokenizer, place = load_tokenizer(name), locate(name)
+        shape, tokenizer = causal_config(name), load_tokenizer(name)
+    chat = ChatFormat(tokenizer)
+    if has_tools and teach_tools(tokenizer):
+        notice("The chat template has no place for tools, so it now writes them into the messages.")
+        chat = ChatFormat(tokenizer)
+    return shape, chat
+
+
+def prepare_base(config: RecipeConfig, data: Path, assets: Path) -> None:
+    """Fill `assets` with the tokenizer, and with a random base or a note of the real one."""
+    texts = (message["content"] for _, messages in read_dialogue(data) for message in messages)
+    _save_base(config, *_base_format(config, texts, has_tools=False), assets)
+
+
+def _save_base(config: RecipeConfig, shape: Any, chat: ChatFormat, assets: Path) -> None:
+    if config.from_config:
+        _save_random_base(shape, chat.tokenizer, assets / "base")
+    else:
+        place = locate(config.base_model or DEFAULT_BASE)
         place = str(Path(place).resolve()) if Path(place).exists() else place
         if Path(place, "trainlib.json").exists():
             (assets / "base").mkdir()
@@ -90,7 +111,7 @@ def prepare_base(config: RecipeConfig, data: Path, assets: Path) -> None:
                     shutil.copyfile(file, assets / "base" / file.name)
         else:
             write_json(assets / "base.json", {"place": place, "contents": _contents(place)})
-    ChatFormat(tokenizer).tokenizer.save_pretrained(assets)
+    chat.tokenizer.save_pretrained(assets)
 
 
 def find_base(assets: Path) -> str:

@@ -54,9 +54,9 @@ class Block(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, turn: Rotation, cache: KVCache | None
+        self, x: Tensor, turn: Rotation, cache: KVCache | None, mask: Tensor | None = None
     ) -> tuple[Tensor, Routing | None]:
-        x = x + self.dropout(self.attention(self.attention_norm(x), turn, cache))
+        x = x + self.dropout(self.attention(self.attention_norm(x), turn, cache, mask))
         result = self.mlp(self.mlp_norm(x))
         change, routing = result if isinstance(result, tuple) else (result, None)
         return x + self.dropout(change), routing
@@ -77,15 +77,18 @@ class GPT(nn.Module):
                 nn.init.normal_(weight, std=0.02 / (2 * shape.n_layers) ** 0.5 if writes else 0.02)
 
     def features(
-        self, ids: Tensor, caches: list[KVCache] | None = None
+        self, ids: Tensor, caches: list[KVCache] | None = None, mask: Tensor | None = None
     ) -> tuple[Tensor, list[Routing]]:
-        """The vectors that the head reads, and what each layer's router decided."""
+        """The vectors that the head reads, and what each layer's router decided.
+
+        `mask` (batch, 1, queries, keys) says what each token sees, in place of all before it.
+        """
         start = caches[0].length if caches else 0
         positions = torch.arange(start, start + ids.size(1), device=ids.device)
         turn = rotation(positions, self.shape.embed_dim // self.shape.n_heads)
         x, routings = self.dropout(self.embedding(ids)), []
         for number, block in enumerate(self.blocks):
-            x, routing = block(x, turn, caches[number] if caches else None)
+            x, routing = block(x, turn, caches[number] if caches else None, mask)
             routings += [routing] if routing else []
         return self.norm(x), routings
 

@@ -17,11 +17,14 @@ from torch import Tensor
 from ...core.errors import UserError
 from ...core.files import cached, fingerprint, read_json, write_json
 from ...core.losses import IGNORE
+from ...core.presets import RecipeConfig
 from ...core.samplers import Indices, Rows, length_buckets
 from ...core.task import Batch, Examples
+from ...data._opening import TABLES, USUAL, Reading
+from ...data._sources import held_out_files
 from ...data._split import Split
-from ...data.reading import existing, hold_out
-from ...data.tables import read_table
+from ...data.reading import hold_out
+from ._layouts import pairs_in_lines, pairs_in_rows
 
 # %% ../../../nbs/families/seq2seq/pairs.ipynb #163119f4
 def _write(folder: Path, rows: Iterable[dict[str, Any]], **types: str) -> None:
@@ -43,12 +46,21 @@ def _open(folder: Path) -> Any:
 
 @dataclass(frozen=True)
 class TextPairs:
-    """The usable rows of one file. `table` is a Dataset of `line`, `text` and `target`."""
+    """The usable rows of some files. `table` is a Dataset of `line`, `text` and `target`."""
 
     path: Path
     table: Any
     fingerprint: str
     skipped: Sequence[str] = ()  # a reason for each row that was left out
+    _files: Sequence[str] = ()  # the names that the table's `file` counts, if there are several
+
+    def _place(self, index: int) -> str:
+        row = self.table[index]
+        return f"{self._files[row['file']] if self._files else self.path.name}, line {row['line']}"
+
+    def _contents(self) -> Iterator[bytes]:
+        rows = zip(self.column("text"), self.column("target"), strict=True)
+        return ("\0".join(row).encode() for row in rows)
 
     def column(self, name: str) -> Iterator[str]:
         for chunk in self.table.select_columns(name).iter(1000):
@@ -59,8 +71,7 @@ class TextPairs:
         return self._split(Split(share, split_seed))
 
     def _split(self, split: Split) -> tuple[Self, Self]:
-        rows = zip(self.column("text"), self.column("target"), strict=True)
-        parts = split.rows(len(self.table), ("\0".join(row).encode() for row in rows))
+        parts = split.rows(len(self.table), self._contents())
         # Repeated rows change the split, and the name must change with it.
         plain = np.array_equal(parts[1], hold_out(len(self.table), split.share, split.seed)[1])
         how = self.fingerprint, split.share, split.seed, *["by contents"] * (not plain)
@@ -76,28 +87,53 @@ class TextPairs:
 
 # %% ../../../nbs/families/seq2seq/pairs.ipynb #8e173915
 def read_pairs(path: Path, cache: Path, columns: Sequence[str] = ("text", "target")) -> TextPairs:
-    """The pairs in a JSONL, CSV or TSV file. Rows with an empty side are left out."""
-    if existing(path).is_dir():
-        raise UserError(f"{path} is a folder. Name a JSONL, CSV or TSV file.")
-    empty: list[tuple[int, str]] = []
+    """The pairs in a file of rows, or a folder of them. Rows with an empty side are left out."""
+    return _read_pairs(held_out_files(path, RecipeConfig(), TABLES), USUAL, cache, columns)
+
+
+def _read_pairs(
+    files: Sequence[Path],
+    how: Reading,
+    cache: Path,
+    columns: Sequence[str],
+    targets: Path | None = None,
+) -> TextPairs:
+    """`targets` is a file whose lines answer those of the one file in `files`."""
+    several, empty = len(files) > 1, list[tuple[int, str, str, int]]()
 
     def usable() -> Iterator[dict[str, Any]]:
-        for line, row in read_table(path, columns):
-            if lacking := [name for name in columns if not row[name]]:
-                empty.append((line, lacking[0]))
-            else:
-                yield {"line": line, "text": row[columns[0]], "target": row[columns[1]]}
+        for index, file in enumerate(files):
+            pairs = (
+                pairs_in_lines(file, targets, how) if targets else pairs_in_rows(file, how, columns)
+            )
+            for unit, line, text, target in pairs:
+                if text and target:
+                    yield {"line": line, "text": text, "target": target} | (
+                        {"file": index} if several else {}
+                    )
+                else:
+                    empty.append((line, columns[bool(text)], unit, index))
 
     def build(folder: Path) -> None:
-        _write(folder, usable(), line="int64", text="string", target="string")
+        _write(
+            folder,
+            usable(),
+            line="int64",
+            text="string",
+            target="string",
+            **({"file": "int32"} if several else {}),
+        )
         write_json(folder / "empty.json", empty)
 
-    name = fingerprint([path], path.suffix.lower(), *columns)
+    name = how.fingerprint([*files, *filter(None, [targets])], files[0].suffix.lower(), *columns)
     folder = cached(cache, f"pairs-{name}", build)
     if not len(table := _open(folder)):
-        raise UserError(f"{path} has no row with both {columns[0]!r} and {columns[1]!r} filled in.")
-    gaps = read_json(folder / "empty.json")
-    return TextPairs(path, table, name, [f"{path.name}, line {n}: no {what}" for n, what in gaps])
+        raise UserError(
+            f"{files[0]} has no row with both {columns[0]!r} and {columns[1]!r} filled in."
+        )
+    gaps: Any = ([*gap, "line", 0][:4] for gap in read_json(folder / "empty.json"))  # 0.1 noted two
+    reasons = [f"{files[index].name}, {unit} {n}: no {what}" for n, what, unit, index in gaps]
+    return TextPairs(files[0], table, name, reasons, [file.name for file in files] * several)
 
 # %% ../../../nbs/families/seq2seq/pairs.ipynb #aa8e4425
 @dataclass(frozen=True)
