@@ -25,7 +25,7 @@ def overruled(training: Training) -> dict[str, Any]:
     used |= {"min_lr": schedule.floor} if config.min_lr else {}
     used |= dict.fromkeys(["min_lr", "min_lr_share"] * (schedule.shape == "constant"))
     used |= dict.fromkeys(["snoo_lr", "snoo_momentum"] * (not config.snoo_every))
-    used |= {"export_weights": "last"} if training.val is None else {}
+    used |= {"export_weights": "last", "best_by": None} if training.val is None else {}
     used |= training.task._in_effect()
     found = {name: v for name, v in used.items() if v != getattr(config, name, v)}
     for name, value in found.items():
@@ -87,14 +87,14 @@ def _name_the_best(run: Path, exported: int, scores: dict[int, float], by_recipe
     )
 
 
-def review(run: Path, exported: int, skipped: int, by_recipe: bool) -> bool:
+def review(run: Path, exported: int, skipped: int, by_recipe: bool, by_loss: bool = True) -> bool:
     """Tell the user if a run that has just ended diverged or overfitted. True if it diverged."""
     log = read_log(run / "eval_log.csv")
     steps, held_out = log.get("step", []), log.get("val_loss", [])
     losses = read_log(run / "train_log.csv").get("batch_loss", [])
     if sign := divergence(losses, held_out, skipped):
         notice(f"The run diverged: {sign}. Lower lr, leave fp16, or look for NaN in the data.")
-    elif held_out:
+    elif held_out and by_loss:
         # The last row is of all held-out examples. Its checkpoint's score is of the usual subset.
         scores = {int(step): loss for step, loss in zip(steps[:-1], held_out, strict=False)}
         scores[exported] = Checkpoints(run).score(exported)

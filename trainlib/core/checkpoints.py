@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from ._manifest import Manifest
 from ._ownership import CHECKPOINT_MANIFEST, SCORE, added_to_checkpoint
+from .config import TrainConfig, _ranked
 from .errors import UserError, notice
 from trainlib.core.files import (
     _expanded,
@@ -82,8 +83,26 @@ class Checkpoints:
         return self._first_whole(reversed(self._present()), warn)
 
     def _best(self, up_to: float = math.inf, warn: bool = False) -> int:
-        steps = (step for step in reversed(self._present()) if step <= up_to)
-        return self._first_whole(sorted(steps, key=self.score), warn)
+        ranks = {step: self._rank(step) for step in self._present() if step <= up_to}
+        # Of equal scores the first is best, and of those with none, the newest.
+        order = sorted(ranks, key=lambda s: (ranks[s], s if math.isfinite(ranks[s]) else -s))
+        return self._first_whole(order, warn)
+
+    def _rank(self, step: int) -> float:
+        """The step's measure that the run's `best_by` names, such that lower is better."""
+        record = self.root.parent / "config.json"
+        settings = read_json(record).get("config", {}) if record.exists() else {}
+        return _ranked(settings.get("best_by", TrainConfig.best_by), self._measures(step))
+
+    def _measures(self, step: int) -> dict[str, float]:
+        try:
+            return read_json(self.path(step) / SCORE)
+        except (FileNotFoundError, UserError):
+            return {}
+
+    def _set_measures(self, step: int, measures: Mapping[str, float]) -> None:
+        if self.path(step).exists() and math.isfinite(measures["val_loss"]):
+            write_json(self.path(step) / SCORE, dict(measures))
 
     def steps(self) -> list[int]:
         """The steps of the complete checkpoints, oldest first."""
@@ -94,17 +113,13 @@ class Checkpoints:
         return self._newest(warn=True)
 
     def score(self, step: int) -> float:
-        try:
-            return read_json(self.path(step) / SCORE)["val_loss"]
-        except (FileNotFoundError, UserError):
-            return math.inf
+        return self._measures(step).get("val_loss", math.inf)
 
     def set_score(self, step: int, val_loss: float) -> None:
-        if self.path(step).exists() and math.isfinite(val_loss):
-            write_json(self.path(step) / SCORE, {"val_loss": val_loss})
+        self._set_measures(step, {"val_loss": val_loss})
 
     def best(self) -> int:
-        """The step with the lowest held-out loss; the newest if none was evaluated."""
+        """The step with the best held-out measure; the newest if none was evaluated."""
         return self._best()
 
     def find(self, which: str | int) -> int:

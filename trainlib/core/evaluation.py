@@ -6,15 +6,17 @@ __all__ = ['judging', 'evaluate']
 # %% ../../nbs/core/evaluation.ipynb #6eacc1d3
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
 
+from ._metrics import Judged, by_example, score
 from .hardware import Hardware
 from .memory import OutOfMemory, fits
-from .passes import Objective, add_sums, load_batch, read
+from .passes import Objective, _terms, add_sums, load_batch, read
 from .samplers import Indices, Rows, cut
-from .task import Examples, Sums, Task
+from .task import Batch, Examples, Sums, Task
 
 # %% ../../nbs/core/evaluation.ipynb #a1177e58
 @contextmanager
@@ -33,17 +35,47 @@ def judging(task: Task, hardware: Hardware) -> Iterator[None]:
                 module.training = training
 
 
+def _study(objective: Objective, examples: Examples, hardware: Hardware) -> None:
+    """Let the task try its model on a few examples, or on fewer if memory is short."""
+
+    def load(count: int) -> Batch:
+        indices = np.linspace(0, len(examples) - 1, min(count, len(examples)), dtype=np.int64)
+        return load_batch(examples, Rows(indices), hardware.device)
+
+    with judging(objective.task, hardware):
+        trials = (partial(objective.task._study, partial(load, n), objective) for n in (8, 4, 2, 1))
+        if not any(map(fits, trials)):
+            raise OutOfMemory("Out of memory with one example at a time. Try a smaller model.")
+
+
 def _sums(
     objective: Objective, examples: Examples, hardware: Hardware, indices: Indices, size: int
-) -> Sums:
-    buckets, parts, count = examples.buckets()[indices], [], 0
-    for bucket in np.unique(buckets):
-        rows = Rows(indices[buckets == bucket], int(bucket))
-        count += examples.targets(rows)
-        for piece in cut(rows, size, hardware.rank, hardware.ranks):
-            _, sums = objective(load_batch(examples, piece, hardware.device))
-            parts.append(read(sums, hardware))
-    return add_sums(parts) | {"count": torch.tensor(float(count), dtype=torch.float64)}
+) -> tuple[Sums, Judged]:
+    task, buckets, parts = objective.task, examples.buckets()[indices], []
+    judged: Judged = {}
+    groups = [Rows(indices[buckets == bucket], int(bucket)) for bucket in np.unique(buckets)]
+    pieces = [piece for rows in groups for piece in cut(rows, size, hardware.rank, hardware.ranks)]
+    examples._expect(iter(pieces))
+    for piece in pieces:
+        batch = load_batch(examples, piece, hardware.device)
+        task._seen = [] if task._metrics else None
+        try:
+            _, sums = objective(batch)
+            for seen in task._seen or ():
+                judged |= by_example(piece.indices[: len(piece) - piece.fillers].tolist(), *seen)
+        finally:
+            task._seen = None
+        parts.append(read(sums | _terms(task, [batch]), hardware))
+    count = torch.tensor(float(sum(map(examples.targets, groups))), dtype=torch.float64)
+    return add_sums(parts) | {"count": count}, judged
+
+
+def _from_all_ranks(judged: Judged, hardware: Hardware) -> Judged:
+    if hardware.ranks == 1:
+        return judged
+    shares: list[Judged] = [{}] * hardware.ranks
+    torch.distributed.gather_object(judged, shares if hardware.is_main else None)
+    return {index: pair for share in shares for index, pair in share.items()}
 
 
 def evaluate(
@@ -60,15 +92,20 @@ def evaluate(
     """
     task = whole or objective.task
     indices = np.sort(np.random.default_rng(0).permutation(len(examples))[:most])
-    sums: Sums = {}
+    found: list[tuple[Sums, Judged]] = []
 
     def attempt() -> None:
-        sums.update(_sums(objective, examples, hardware, indices, size))
+        found.append(_sums(objective, examples, hardware, indices, size))
 
     with judging(objective.task, hardware):
         while not fits(attempt):
             if size == 1 or hardware.ranks > 1:
                 raise OutOfMemory("Out of memory in evaluation. Lower micro_batch_size.")
             size //= 2
+        [(sums, judged)] = found
         measures = task.measure(sums, examples, indices) if hardware.is_main else {}
-    return {"val_loss": float(sums["loss"] / sums["count"]), **measures}
+        if task._metrics:
+            judged = _from_all_ranks(judged, hardware)
+            measures = measures | (score(task._metrics, judged) if hardware.is_main else {})
+    divisor = 1 if objective.task._is_sum else sums.get("_terms", sums["count"])
+    return {"val_loss": float(sums["loss"] / divisor), **measures}

@@ -13,7 +13,7 @@ from torch import Tensor
 from .errors import UserError
 from .memory import OutOfMemory, fits
 from .optimizers import Updater
-from .passes import load_batch, read
+from .passes import _divisor, _terms, read
 from .samplers import Rows, derive_seed
 from .state import Training
 from .task import Sums
@@ -49,13 +49,14 @@ def fused_step(training: Training, rows: Rows, count: int) -> tuple[Sums, bool]:
 
     def attempt() -> None:
         hardware.seed(derive_seed(rows.seed, rows.step, 0, 1))
+        [batch] = training.passes._load(rows)
+        terms = _terms(training.task, [batch])
         with hardware.autocast():
-            total, found = training.passes.objective(
-                load_batch(training.train, rows, hardware.device)
-            )
-        sums.update(read(found | {"objective": total.detach()}, hardware))
+            total, found = training.passes.objective(batch)
+        sums.update(read(found | terms | {"objective": total.detach()}, hardware))
         if sums["objective"].isfinite():
-            (total / max(count, 1)).backward()
+            divisor = _divisor(training.task, terms["_terms"]) if terms else max(count, 1)
+            (total / divisor).backward()
             updater.follow()
 
     hooks = [

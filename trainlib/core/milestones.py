@@ -14,7 +14,8 @@ from typing import Any
 from ._advice import review
 from ._manifest import MANIFEST
 from .cards import write_card
-from .config import TrainConfig
+from .config import TrainConfig, _ranked
+from .errors import notice, unknown
 from .evaluation import evaluate, judging
 from .files import _own_folder, read_json, write_json, writing_in
 from .runs import read_record
@@ -33,7 +34,8 @@ def _is_due(training: Training, every: int | None) -> bool:
     if every is None:
         every = math.ceil(training.schedule.total / 10)
     step = training.step
-    return step == training.schedule.total or step % (every or len(training.sampler)) == 0
+    is_last = step == training.schedule.total or training._stopped_early
+    return is_last or step % (every or len(training.sampler)) == 0
 
 
 def _evaluate(training: Training, most: int | None) -> dict[str, float]:
@@ -43,18 +45,44 @@ def _evaluate(training: Training, most: int | None) -> dict[str, float]:
     return evaluate(training.objective, training.val, training.hardware, size, most, whole)
 
 
-def _score(training: Training, most: int, save_if_best: bool) -> None:
-    step, checkpoints = training.step, training.checkpoints
+def _is_out_of_patience(training: Training) -> bool:
+    """Whether the last `patience` evaluations have all failed to beat an earlier one."""
+    config, history = training.config, training.counters.evaluations
+    if not config.patience or not history or training.step == training.schedule.total:
+        return False
+    best = min(history, key=lambda step: (_ranked(config.best_by, history[step]), step))
+    waited, name = sum(step > best for step in history), config.best_by.partition(":")[2]
+    if waited >= config.patience:
+        notice(
+            f"Stopping early at step {training.step} of {training.schedule.total}: {name} has not "
+            f"improved on {history[best].get(name, math.nan):.4g} at step {best} for {waited} "
+            f"evaluation{'s' * (waited > 1)}. Exporting the {config.export_weights} weights."
+        )
+    return waited >= config.patience
+
+
+def _score(training: Training) -> None:
+    step, config, hardware = training.step, training.config, training.hardware
     with _averaged(training):
-        measures = _evaluate(training, most)
-    if measures and save_if_best:
-        is_main = training.hardware.is_main
-        improved = not is_main or measures["val_loss"] < checkpoints.score(checkpoints.best())
-        if training.hardware.smallest(int(improved)):
-            training.save()
-    if measures and training.hardware.is_main:
-        checkpoints.set_score(step, measures["val_loss"])
-    if measures and step < training.schedule.total:
+        measures = {k: float(v) for k, v in _evaluate(training, config.eval_examples).items()}
+    if not measures:
+        return
+    # Only the main rank has the task's measures, so it decides, and the others follow.
+    checkpoints, improved, stop = training.checkpoints, False, False
+    if hardware.is_main:
+        if (name := config.best_by.partition(":")[2]) not in measures:
+            raise unknown("held-out measure for best_by", name, measures)
+        if step:
+            training.counters.evaluations[step] = measures
+        if config.export_weights == "best":
+            improved = _ranked(config.best_by, measures) < checkpoints._rank(checkpoints.best())
+        stop = _is_out_of_patience(training)
+    training._stopped_early = not hardware.smallest(int(not stop))
+    if training._stopped_early or not hardware.smallest(int(not improved)):
+        training.save()
+    if hardware.is_main:
+        checkpoints._set_measures(step, measures)
+    if step < training.schedule.total and not training._stopped_early:
         for reporter in training.reporters:
             reporter.evaluation({"step": step, **measures})
 
@@ -97,7 +125,7 @@ def milestone(training: Training) -> None:
         training.save()
     with training.saving_on_error():
         if _is_due(training, config.eval_every):
-            _score(training, config.eval_examples, config.export_weights == "best")
+            _score(training)
 
         per_epoch = training.task.previews_per_epoch
         usual = math.ceil(len(training.sampler) / per_epoch) if per_epoch else config.eval_every
@@ -128,6 +156,7 @@ def finish(training: Training) -> dict[str, Any]:
         "step": step,
         **measures,
         "total_steps": training.step,
+        "stopped_early": training._stopped_early,
         "updates_skipped": counters.skipped,
         "examples_used": len(training.train),
         "examples_skipped": training.train.skipped + (training.val.skipped if training.val else 0),
@@ -141,7 +170,8 @@ def finish(training: Training) -> dict[str, Any]:
         training._stop_if_moved()
         write_export(task, training.config, {"step": step, **measures})
         by_recipe = hasattr(task, "config_class")
-        summary["diverged"] = review(training.folder, step, counters.skipped, by_recipe)
+        by_loss = training.config.best_by == TrainConfig.best_by
+        summary["diverged"] = review(training.folder, step, counters.skipped, by_recipe, by_loss)
         write_json(training.folder / "summary.json", summary)
     summary["diverged"] = not hardware.smallest(int(not summary.get("diverged")))  # also waits
     return summary

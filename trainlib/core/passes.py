@@ -4,6 +4,7 @@
 __all__ = ['load_batch', 'add_sums', 'read', 'Objective', 'recomputing', 'Passes', 'fit_to_memory', 'keep_master_weights']
 
 # %% ../../nbs/core/passes.ipynb #fe422879
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,6 +13,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
 from .config import TrainConfig
@@ -19,7 +21,7 @@ from .errors import UserError, notice
 from .graphs import Replayer
 from .hardware import Hardware, gpu_memory
 from .memory import OutOfMemory, fits, largest_that_fits
-from .samplers import Rows, cut, derive_seed
+from .samplers import BucketSampler, Rows, cut, derive_seed
 from .task import Batch, Examples, Sums, Task
 
 # %% ../../nbs/core/passes.ipynb #43210894
@@ -44,6 +46,17 @@ def add_sums(parts: Iterable[Sums]) -> Sums:
     for part in parts:
         total = {name: total[name] + value if total else value for name, value in part.items()}
     return total
+
+
+def _terms(task: Task, batches: list[Batch]) -> Sums:
+    """The task's own count of the terms in `batches`, if it keeps one."""
+    counts = [count for batch in batches if (count := task._terms(batch)) is not None]
+    return {"_terms": torch.stack(counts).sum()} if counts else {}
+
+
+def _divisor(task: Task, terms: Tensor) -> Tensor:
+    """What an update's summed loss is divided by."""
+    return torch.ones_like(terms) if task._is_sum else torch.where(terms > 0, terms, 1.0)
 
 
 def read(sums: Sums, hardware: Hardware) -> Sums:
@@ -80,6 +93,19 @@ def recomputing(blocks: list[nn.Module]) -> Iterator[None]:
             del block.forward
 
 # %% ../../nbs/core/passes.ipynb #97c1946e
+@contextmanager
+def _explaining_single_rows() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise UserError(
+            "BatchNorm cannot train on a micro-batch of one example. Choose batch_size and "
+            "micro_batch_size so that none is left alone, in an epoch's short last batch too."
+        ) from error
+
+
 class Passes:
     """Leaves the gradient of one update's mean loss on the weights, whatever fits at once."""
 
@@ -95,7 +121,11 @@ class Passes:
         self.share = math.ceil(min(config.examples_per_update, len(examples)) / hardware.ranks)
         self.size = self.share  # rows in a micro-batch
         self.replayer: Replayer | None = None
-        self._ready: tuple[int, list[Batch]] = (0, [])
+        self._task, self._ready = task, (0, list[Batch]())
+        self._failure: Exception | None = None  # met while loading ahead
+        self._sampler: BucketSampler | None = None  # if set, the examples hear what is coming
+        self._announced: tuple[int, int, bool] | None = None  # the next step, and how it is cut
+        self._told_of_norms = False
         norms = [m for m in task.model.modules() if getattr(m, "track_running_stats", False)]
         self._statistics = [(b, b.clone()) for norm in norms for b in norm.buffers()]
 
@@ -111,17 +141,22 @@ class Passes:
 
     def _accumulate(self, rows: Rows, count: int) -> Sums:
         hardware, parts = self.hardware, []
+        if self._failure:
+            raise self._failure
         self.objective.zero_grad(set_to_none=self.replayer is None)
+        batches = self._ready[1] if self._ready[0] == rows.step else self._load(rows)
         # DDP averages over ranks, where a sum is wanted.
         scale = torch.full((), hardware.ranks / max(count, 1), device=hardware.device)
-        batches = self._ready[1] if self._ready[0] == rows.step else self._load(rows)
+        if terms := _terms(self._task, batches):
+            scale = hardware.ranks / _divisor(self._task, hardware.add_up(terms["_terms"].clone()))
         for number, batch in enumerate(batches, 1):
             hardware.seed(derive_seed(rows.seed, rows.step, hardware.rank, number))
             hold = hardware.ranks > 1 and not self._sharded and number < len(batches)
             with hardware.accelerator.no_sync(self.objective) if hold else nullcontext():
                 parts.append((self.replayer or self._backward)(batch | {"_scale": scale}))
-        return add_sums(parts)
+        return add_sums(parts) | terms
 
+    @_explaining_single_rows()
     def _backward(self, batch: Batch) -> Sums:
         with self.hardware.autocast():
             total, sums = self.objective({k: v for k, v in batch.items() if k != "_scale"})
@@ -131,12 +166,22 @@ class Passes:
     def _load(self, rows: Rows) -> list[Batch]:
         hardware = self.hardware
         fill = hardware.compile or self.replayer is not None
-        pieces = cut(rows, self.size, hardware.rank, hardware.ranks, fill)
-        return [load_batch(self.examples, piece, hardware.device) for piece in pieces]
+        share = partial(cut, size=self.size, rank=hardware.rank, ranks=hardware.ranks, fill=fill)
+        announced, self._announced = self._announced, None
+        if self._sampler and announced != (rows.step, self.size, fill):
+            coming = map(self._sampler.rows, itertools.count(rows.step))
+            at_once = math.ceil(self.share / self.size)
+            self.examples._expect(itertools.chain.from_iterable(map(share, coming)), at_once)
+        batches = [load_batch(self.examples, piece, hardware.device) for piece in share(rows)]
+        self._announced = (rows.step + 1, self.size, fill)
+        return batches
 
     def prefetch(self, rows: Rows) -> None:
         """Build the next update's tensors while the device is still busy with this one."""
-        fits(lambda: setattr(self, "_ready", (rows.step, self._load(rows))))
+        try:
+            fits(lambda: setattr(self, "_ready", (rows.step, self._load(rows))))
+        except Exception as error:  # the next update raises it, once this one can be saved
+            self._failure = error
 
     def discard(self) -> None:
         """Undo what the last forward passes taught batch normalisation."""
@@ -151,8 +196,28 @@ class Passes:
         elif self.size > 1 and self.hardware.ranks == 1:
             self.size = math.ceil(self.size / 2)
             notice(f"Out of memory: redoing the update in micro-batches of {self.size}.")
+            self._tell_of_norms()
         else:
             raise _out_of_memory(self.size)
+
+    def _tell_of_norms(self) -> None:
+        """Batch normalisation is the one common layer whose result depends on the cut."""
+        ranks, modules = self.hardware.ranks, self._task.model.modules()
+        norms = [m for m in modules if isinstance(m, _BatchNorm) and m.training]
+        apart = ranks > 1 and not all(isinstance(m, nn.SyncBatchNorm) for m in norms)
+        if self._told_of_norms or not norms or not (apart or self.size < self.share):
+            return
+        self._told_of_norms = True
+        whole = min(self.config.examples_per_update, len(self.examples))
+        remedies = ["raise micro_batch_size if it fits"] * (self.size < self.share)
+        remedies += ["convert to SyncBatchNorm on GPUs"] * apart
+        notice(
+            f"BatchNorm sees {self.size * (1 if apart else ranks)} examples at a time, not the "
+            f"update's {whole}. Its statistics are noisier, and the result depends on how the "
+            "update "
+            f"is cut{', with running averages from the first rank alone' * apart}. "
+            f"To avoid that, {' and '.join(remedies)}, or use GroupNorm or LayerNorm."
+        )
 
 
 def _out_of_memory(size: int) -> OutOfMemory:
@@ -192,10 +257,12 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
     even = math.ceil(passes.share / math.ceil(passes.share / size))
     passes.size = size if size == config.micro_batch_size else even
     if hardware.ranks > 1 and not sharded:
-        attempt(1)
+        attempt(min(2, size))  # BatchNorm refuses a single row
     has_unused = task._skips_layers or any(weight.grad is None for weight in passes.weights)
     passes.objective.zero_grad()
     passes.discard()
+    passes._tell_of_norms()
+
     if hardware.compile:
         # Each bucket needs a graph for each kind of block. Past the limit, it would run eagerly.
         limits, needed = torch._dynamo.config, max(256, 16 * len(np.unique(buckets)))

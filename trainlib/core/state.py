@@ -9,8 +9,8 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import asdict, dataclass
+from copy import copy, deepcopy
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,8 @@ class Counters:
     targets: int = 0
     update_seconds: float = 0.0
     earlier_seconds: float = 0.0  # in the processes before this one
+    # The measures at each evaluated step after 0. Only the main rank has them all.
+    evaluations: dict[int, dict[str, float]] = field(default_factory=dict)
 
     def count(self, loss: float, targets: int, applied: bool) -> None:
         self.step += 1
@@ -65,6 +67,8 @@ class Training:
     ) -> None:
         if not len(train) or (val is not None and not len(val)):
             raise UserError("There are no training or no held-out examples. Give more data.")
+        if config.patience and val is None:
+            raise UserError("patience needs held-out data to judge by. Give fit a `val`.")
         self.hardware = Hardware.choose(config, task.fp16_problem)
         config = choose_optimizer(task.model, config, self.hardware)
         self.task, self.config, self.train, self.val = task, config, train, val
@@ -81,10 +85,12 @@ class Training:
         self.schedule = Schedule.from_config(config, len(self.sampler))
         task.last_step = self.schedule.total
         self.passes = Passes(self.objective, train, self.hardware, config)
+        self.passes._sampler = copy(self.sampler)  # its own, since it may run an epoch ahead
         self.updater = Updater(task.model, config, task.not_for_muon)
         self.folder = Path(config.save_dir)
         self.checkpoints = Checkpoints(self.folder)
         self.counters, self.saved_step = Counters(), 0
+        self._stopped_early = False
         self.reporters: list[Reporter] = []
         self._began, self._peak = time.perf_counter(), 0
         self._folder_id: os.stat_result | None = None  # set on the main rank, once it has a record

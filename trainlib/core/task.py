@@ -6,17 +6,37 @@ __all__ = ['Batch', 'Sums', 'Examples', 'data_fingerprint', 'Task', 'Tensors', '
 # %% ../../nbs/core/task.ipynb #d8c33470
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .errors import UserError
-from .losses import IGNORE, Loss
+from trainlib.core._calling import (
+    call,
+    is_pretrained,
+    loss_in,
+    predictions_in,
+    some_rows,
+    target_name,
+)
+from trainlib.core._criteria import (
+    Weighting,
+    count_terms,
+    criterion_weighting,
+    is_torchs,
+    model_weighting,
+    row_losses,
+    weighting_of,
+)
+from ._metrics import Metric, by_name
+from .errors import UserError, notice
+from .losses import Loss
 from .optimizers import Updater
+from .pretrained import quietly
 from .samplers import Indices, Rows
 from .weights import save_weights, weights_of
 
@@ -47,6 +67,10 @@ class Examples(ABC):
         """Each example's bucket. A higher number must not need less memory."""
         return np.zeros(len(self), dtype=np.int64)
 
+    def _expect(self, plan: Iterator[Rows], at_once: int = 1) -> None:
+        """Hear which batches will be asked for next, `at_once` of them with no pause between."""
+        return
+
 
 def data_fingerprint(train: Examples, val: Examples | None) -> str:
     """What a run records of its data."""
@@ -64,6 +88,11 @@ class Task(ABC):
     fsdp_problem: str | None = None  # what of this task needs whole tensors, if anything
     not_for_muon: tuple[str, ...] = ("head", "router")  # parts of parameter names
     _skips_layers = False  # whether a pass may leave out some weights at random
+    _is_sum = False  # whether the loss stays a sum, and is divided by nothing
+    # Functions of the outputs and targets of all held-out examples. While `_seen` is a list,
+    # `loss` adds to it those of its batch.
+    _metrics: Mapping[str, Metric] = MappingProxyType({})
+    _seen: list[tuple[Any, Tensor | None]] | None = None
     # For the model card: what the export is, and Python that loads it from a `folder`.
     description: str = "The weights of a PyTorch module. A tied weight is stored once."
     loading_code: str = """
@@ -114,6 +143,14 @@ class Task(ABC):
         """The values that settings really have in this task, and None for those that are unused."""
         return {}
 
+    def _terms(self, batch: Batch) -> Tensor | None:
+        """What the batch adds to the loss's divisor, where `Examples.targets` cannot know that."""
+        return None
+
+    def _study(self, load: Callable[[], Batch], run: Callable[[Batch], object]) -> None:
+        """Try the model before training: `load` gives a few rows, and `run` takes their loss."""
+        return
+
     def set_training(self, training: bool) -> None:
         self.model.train(training)
 
@@ -154,24 +191,143 @@ class Tensors(Examples):
     def batch(self, rows: Rows) -> Batch:
         return {name: tensor[rows.indices] for name, tensor in self.tensors.items()}
 
-
+# %% ../../nbs/core/task.ipynb #supervised
 class Supervised(Task):
-    """Trains `model(inputs)` towards `targets` with a loss such as `F.cross_entropy`.
+    """Trains `model(inputs)` towards `targets`. With no `criterion`, the model gives its own loss.
 
-    Every example counts the same. To count every token the same, write a `Task`.
+    With a module such as `nn.CrossEntropyLoss()`, the loss is that module's on the whole update.
+    With a function that takes `reduction`, such as `F.cross_entropy`, each example counts the same.
+    `metrics` are functions of the outputs and the targets of all held-out examples.
+    A `tokenizer` is saved with the export.
     """
 
-    def __init__(self, model: nn.Module, criterion: Callable[..., Tensor]) -> None:
-        self.model, self.criterion = model, criterion
+    _weighting: Weighting | None = "examples"  # None until `_study` has found it
+    _tokenizer: Any = None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        criterion: Callable[..., Tensor] | None = None,
+        metrics: Sequence[Metric] | Mapping[str, Metric] = (),
+        *,
+        tokenizer: Any = None,
+    ) -> None:
+        self.model, self.criterion, self._tokenizer = model, criterion, tokenizer
+        self._metrics = by_name(metrics)
+        self._weigh(weighting_of(criterion))
+        if isinstance(criterion, nn.Module):
+            own = {id(weight) for weight in model.parameters()}
+            if any(w.requires_grad and id(w) not in own for w in criterion.parameters()):
+                notice(
+                    "The criterion's weights are not trained. To train them, put it in the model."
+                )
+        if is_pretrained(model):
+            kind, settings = type(model), vars(getattr(model, "config", self))
+            self._skips_layers = any(settings[name] for name in settings if "layerdrop" in name)
+            self.description = f"A `{kind.__name__}`, as its `save_pretrained` writes it."
+            base = "base_model, " if hasattr(model, "peft_config") else ""
+            self.loading_code = (
+                f"from {kind.__module__.partition('.')[0]} import {kind.__name__}\n\n"
+                f"model = {kind.__name__}.from_pretrained({base}folder)"
+            )
+
+    def _weigh(self, weighting: Weighting | None) -> None:
+        self._weighting, self._is_sum = weighting, weighting == "sum"
+
+    def _targets(self, batch: Batch) -> Tensor | None:
+        name = target_name(batch)
+        if name is None and self.criterion is not None:
+            raise UserError(
+                f"The data has {[name for name in batch if name != 'weight']}, and no target. "
+                "Give (input, target) pairs, or name a field targets, target, labels or label."
+            )
+        return batch[name] if name else None
+
+    def _terms(self, batch: Batch) -> Tensor | None:
+        if self._weighting == "examples":
+            return None
+        targets, weight = batch.get("shift_labels", self._targets(batch)), batch["weight"]
+        if targets is None:
+            return weight.sum()
+        terms = count_terms(self._weighting or "targets", self.criterion, targets)
+        # A collator that packs all examples into one row leaves none to weigh by itself.
+        return (terms * (weight if len(terms) == len(weight) else weight[0])).sum()
 
     def loss(self, batch: Batch) -> Loss:
-        outputs, targets = self.model(batch["inputs"]), batch["targets"]
-        if targets.is_floating_point() and outputs.shape != targets.shape:
+        criterion, weight = self.criterion, batch["weight"]
+        by_rows = self._weighting == "examples" or is_torchs(criterion)
+        if not by_rows and 0 < (real := int(weight.sum())) < len(weight):
+            batch = some_rows(
+                batch, slice(real)
+            )  # one number for the batch cannot leave out fillers
+        targets, answer = self._targets(batch), call(self.model, batch, criterion is None)
+        if self._seen is not None:
+            self._seen.append((answer, targets))
+        if by_rows and targets is not None:
+            return Loss((row_losses(criterion, self._outputs(answer), targets) * weight).sum())
+        loss, terms = self._whole_loss(answer, targets), self._terms(batch)
+        assert terms is not None
+        if not terms:  # a mean of nothing is NaN, but each rank must still go backward
+            outputs = predictions_in(answer)
+            return Loss((loss if outputs is None else outputs).flatten()[:0].sum())
+        return Loss(loss if self._is_sum else loss.float() * terms)
+
+    def _outputs(self, answer: Any) -> Any:
+        """What the criterion is given. One of the user's own gets the answer as it is."""
+        if is_torchs(self.criterion) or is_pretrained(self.model):
+            return predictions_in(answer)
+        return answer
+
+    def _whole_loss(self, answer: Any, targets: Tensor | None) -> Tensor:
+        if self.criterion is None:
+            return loss_in(answer)
+        loss = self.criterion(self._outputs(answer), targets)
+        if loss.numel() != 1:
             raise UserError(
-                f"The model gives {list(outputs.shape[1:])} for each example, but a target is "
-                f"{list(targets.shape[1:])}. Reshape the targets, or make class labels integers."
+                f"The criterion gave the shape {list(loss.shape)}. Return its mean or sum."
             )
-        each = self.criterion(outputs, targets, reduction="none").reshape(len(targets), -1)
-        counted = (targets != IGNORE) | targets.is_floating_point()
-        means = each.sum(1) / counted.reshape(len(targets), -1).sum(1).clamp_min(1)
-        return Loss((means * batch["weight"]).sum())
+        return loss.reshape(())
+
+    def _study(self, load: Callable[[], Batch], run: Callable[[Batch], object]) -> None:
+        def ask(batch: Batch) -> list[tuple[Any, Tensor | None]]:
+            self._seen = []
+            try:
+                run(batch)
+                return self._seen
+            finally:
+                self._seen = None
+
+        if self._weighting == "examples":
+            return
+        batch = load()
+        if not (seen := ask(batch)):  # a subclass with a loss of its own
+            self._weigh("examples")
+        elif self._weighting is None and self.criterion is not None:
+            answer, targets = seen[0]
+            self._weigh(criterion_weighting(self.criterion, self._outputs(answer), targets))
+        elif self._weighting is None:
+            seen.clear()  # a language model's logits are large
+            self._weigh(model_weighting(self.model, batch, lambda b: loss_in(ask(b)[0][0])))
+
+    def export(self, folder: Path) -> None:
+        if is_pretrained(model := cast(Any, self.model)):
+            with quietly():
+                model.save_pretrained(folder)
+        else:
+            super().export(folder)
+        if self._tokenizer is not None:
+            self._tokenizer.save_pretrained(folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What was found by trying is kept, since other weights might tell otherwise."""
+        known = self._weighting == "examples" or is_torchs(self.criterion)
+        return {} if known else {"weighting": self._weighting}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._weighting is None:
+            self._weigh(state.get("weighting"))
+
+    def to(self, device: torch.device) -> None:
+        super().to(device)
+        if isinstance(self.criterion, nn.Module):
+            self.criterion.to(device)

@@ -5,22 +5,26 @@ __all__ = ['update', 'fit']
 
 # %% ../../nbs/core/trainer.ipynb #d3277d58
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset
 
 from ._advice import overruled, warn_of_jump
+from ._datasets import as_examples
 from ._manifest import Manifest
+from ._workers import loading_ahead
 from .checkpoints import Checkpoints
 from .config import TrainConfig
 from .errors import Stopped, UserError, notice, releasing_memory, say
+from .evaluation import _study
 from .fused import check_fusable, fused_step
 from .hardware import Hardware
 from .milestones import _read_summary, finish, milestone, prune, write_export
-from .passes import fit_to_memory, read, recomputing
+from .passes import _divisor, fit_to_memory, read, recomputing
 from .progress import LivePlot, Progress, in_notebook, show_plot
 from .reporting import CsvLogs, Pace, Reporter, RunInfo
 from .runs import check_data, claim, resume_source, take_over, write_record
@@ -68,7 +72,8 @@ def update(training: Training, stop: bool = False) -> tuple[dict[str, float], bo
     sums["count"] = torch.tensor(float(count), dtype=torch.float64)
     if applied:
         task.after_update(step, sums, training.updater)
-    loss = float(sums["loss"]) / max(count, 1)
+    divisor = float(_divisor(task, sums["_terms"])) if "_terms" in sums else max(count, 1)
+    loss = float(sums["loss"]) / divisor
     counters.count(loss, count, applied)
     row = {"step": step, "batch_loss": loss, "avg_loss": counters.avg_loss, "lr": lr}
     row |= {"grad_norm": float(sums["grad_norm"]), "skipped": counters.skipped}
@@ -80,6 +85,8 @@ def _loop(training: Training, max_skipped: int) -> None:
     with stop_requests() as asked:
         milestone(training)
         while training.step < training.schedule.total:
+            if training._stopped_early:
+                break
             began, targets_before = time.perf_counter(), counters.targets
             row, stop = update(training, asked())
             seconds = time.perf_counter() - began
@@ -107,12 +114,17 @@ def _loop(training: Training, max_skipped: int) -> None:
 def fit(
     task: Task,
     config: TrainConfig,
-    train: Examples,
-    val: Examples | None = None,
+    train: Examples | Dataset[Any] | Sized,
+    val: Examples | Dataset[Any] | Sized | None = None,
     reporters: Sequence[Reporter] = (),
+    *,
+    collate_fn: Callable[[Any], Any] | None = None,
+    num_workers: int = 0,
 ) -> dict[str, Any]:
     """Train `task`, or continue the run in `config.save_dir`, and return its summary.
 
+    `train` and `val` are `Examples`, or data sets with `__len__` and `__getitem__`, for which
+    `collate_fn` and `num_workers` mean what they do in a `DataLoader`.
     The model is left in evaluation mode, with the weights that were exported.
 
     >>> import torch
@@ -125,8 +137,18 @@ def fit(
     >>> fit(task, config, data, data)["val_loss"] < 0.01
     True
     """
-    with releasing_memory(), claim(config, Hardware.join(config.device)) as config:
-        summary = _fit(Training(task, config, train, val), reporters)
+    if not isinstance(task, Task):
+        raise UserError("fit needs a Task. For a module, give it Supervised(model, criterion).")
+    train, val = (
+        as_examples(train, collate_fn),
+        None if val is None else as_examples(val, collate_fn),
+    )
+    with (
+        releasing_memory(),
+        loading_ahead(train, val, num_workers) as data,
+        claim(config, Hardware.join(config.device)) as config,
+    ):
+        summary = _fit(Training(task, config, *data), reporters)
     task.set_training(False)
     return summary
 
@@ -159,6 +181,7 @@ def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
             check_fusable(training)
         else:
             fit_to_memory(training.passes, training.task, training.updater.applied > 0)
+        _study(training.objective, training.train, hardware)
         _say(training, _headline(training))
         hardware.wait()
         if hardware.is_main:
@@ -172,15 +195,23 @@ def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
 
 def _is_finished(folder: Path, step: int, total: int) -> bool:
     """A run that has lost its exported checkpoint does its end again, if it can and must."""
-    if not (facts := _read_summary(folder)[0]):
+    facts, of_the_run = _read_summary(folder)
+    if not facts:
         return False
-    redo = step > 0 and (step < total or not (folder / "export").exists())
+    end = of_the_run["total_steps"] if of_the_run.get("stopped_early") else total
+    redo = step > 0 and (step < end or not (folder / "export").exists())
     return Checkpoints(folder)._is_whole(facts["step"]) or not redo
 
 
 def _finished(training: Training) -> dict[str, Any]:
     facts, of_the_run = _read_summary(training.folder)
-    _say(training, f"{training.folder.name} has already finished. For a new run, change save_dir.")
+    early = (
+        f", early, at step {of_the_run['total_steps']}" if of_the_run.get("stopped_early") else ""
+    )
+    _say(
+        training,
+        f"{training.folder.name} has already finished{early}. For a new run, change save_dir.",
+    )
     if training.config.progress and in_notebook():
         show_plot(training.folder)
     export = Manifest(training.folder / "export")

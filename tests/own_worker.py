@@ -1,0 +1,81 @@
+"""The models and data of test_own_model.py. As a script, it trains them under torchrun."""
+
+import os
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+from trainlib import Supervised, TrainConfig, fit
+from trainlib.core.files import write_json
+
+
+class Augmented(Dataset):
+    """Draws from all three global generators. A fifth of its labels are to be ignored."""
+
+    def __init__(self, count=21, seed=0):
+        self.points = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+
+    def __len__(self):
+        return len(self.points)
+
+    def __getitem__(self, index):
+        noise = torch.randn(4) + np.random.normal() + random.gauss(0, 1)
+        label = int(self.points[index, :3].argmax()) if index % 5 else -100
+        return self.points[index] + 0.1 * noise, label
+
+
+def network(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), *middle, nn.Tanh(), nn.Linear(8, 3))
+
+
+def f1(outputs, targets):
+    found, true = outputs.argmax(-1) == 1, targets == 1
+    return 2 * (found & true).sum() / (found.sum() + true.sum())
+
+
+def in_order(outputs, targets):
+    return (targets * torch.arange(len(targets))).sum()
+
+
+def classifier(*middle):
+    criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 5.0]), label_smoothing=0.1)
+    return Supervised(network(*middle), criterion, [f1, in_order])
+
+
+def run(folder, task, data=None, val=None, reporters=(), collate_fn=None, num_workers=0, **changes):
+    settings = {"total_steps": 7, "batch_size": 10, "lr": 0.02, "eval_every": 3}
+    config = TrainConfig(save_dir=folder, device="cpu", **{"progress": False} | settings | changes)
+    if data is None:
+        data, val = Augmented(), Augmented(13, seed=1)
+    return fit(task, config, data, val, reporters, collate_fn=collate_fn, num_workers=num_workers)
+
+
+class OwnLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = network()
+
+    def forward(self, points, labels):
+        logits = self.layers(points)
+        return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+
+RUNS = {
+    "weighted": lambda at: run(at, classifier(), num_workers=1, micro_batch_size=2),
+    "own loss": lambda at: run(at, Supervised(OwnLoss(), metrics=[f1])),
+    "sharded": lambda at: run(at, Supervised(OwnLoss(), metrics=[f1]), fsdp=True, patience=9),
+    "sum": lambda at: run(at, Supervised(network(), nn.CrossEntropyLoss(reduction="sum"))),
+    "early": lambda at: run(at, classifier(), total_steps=99, patience=2, best_by="max:in_order"),
+}
+
+if __name__ == "__main__":
+    root = Path(sys.argv[1])
+    summaries = {name: train(root / name) for name, train in RUNS.items()}
+    run(root / "norm", classifier(nn.BatchNorm1d(8)), batch_size=7)
+    write_json(root / f"{os.environ['RANK']}.json", summaries)
