@@ -11,7 +11,7 @@ from PIL import Image
 
 from trainlib.core.errors import UserError
 from trainlib.core.samplers import Rows
-from trainlib.families.flow import latents as latents_module, pictures as pictures_module
+from trainlib.families.flow import _decoding, latents as latents_module
 from trainlib.families.flow.captions import clean_caption
 from trainlib.families.flow.emoji import COLOURED_SHAPES, UNSEEN
 from trainlib.families.flow.latents import Latents, NoisyLatents, read_latents
@@ -91,7 +91,7 @@ def test_every_mode_becomes_rgb(tmp_path, name, picture, options, colour):
 
 
 def test_broken_and_uncaptioned_pictures_are_listed(tmp_path, monkeypatch):
-    monkeypatch.setattr(pictures_module, "_MAX_PIXELS", 5000)
+    monkeypatch.setattr(_decoding, "MAX_PIXELS", 5000)
     put(tmp_path, "good.png")
     put(tmp_path, "bare.png", caption=None)
     put(tmp_path, "blank.png", caption="\n")

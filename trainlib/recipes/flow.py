@@ -15,6 +15,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
+from ..core._survey import Survey
 from ..core.config import Share, option
 from ..core.errors import UserError, notice
 from ..core.files import _expanded, read_json, write_json
@@ -25,15 +26,22 @@ from ..core.recipe import Recipe
 from ..core.runs import _copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
-from ..data.reading import existing, report_skipped
+from ..data.reading import report_skipped
 from ..families.flow._copying import copying
 from ..families.flow._kohya import Mirrored, repeated
 from ..families.flow._picture_files import numbered, save_picture, starting_picture
+from ..families.flow._picture_sources import Source
+from ..families.flow._picture_survey import survey_pictures
 from ..families.flow.card import _pipeline_code, _write_pipeline
 from ..families.flow.judge import scene_scores
-from ..families.flow.latents import Latents, NoisyLatents, encode_pictures, is_prepared
+from ..families.flow.latents import Latents, NoisyLatents, encode_pictures
 from ..families.flow.painter import Brush, Painter, write_previews
-from ..families.flow.picture_sets import PictureSet, _suggest_settings, read_set, split_set
+from trainlib.families.flow.picture_sets import (
+    PictureSet,
+    _Parts,
+    _parts,
+    _read_held_out,
+)
 from ..families.flow.pictures import Pictures, _to_pixels
 from ..families.flow.prepare import PartFields, build_unet, load_base, prepare_parts
 from ..families.flow.text_encoder import TextEncoder, caption_source, copy_text_encoder
@@ -228,6 +236,7 @@ class FlowRecipe(Recipe[FlowConfig]):
     not_for_muon = ("conv_in", "conv_out")
     shown: Latents  # what previews are chosen from
     _held_out: NoisyLatents | None = None  # once `data` has run
+    _source: Source | None = None  # of data_path, once `data` has run
     _said_memorised = False
     config_class = FlowConfig
     _default_out: ClassVar[str] = "picture.png"
@@ -310,13 +319,21 @@ class FlowRecipe(Recipe[FlowConfig]):
         return [block for blocks in lists for block in blocks]
 
     @classmethod
-    def prepare(cls, config: FlowConfig, assets: Path) -> None:
-        _suggest_settings(config)
-        train, held = split_set(config)
-        if config.flip and isinstance(train, Latents):
+    def _checked_parts(cls, config: FlowConfig) -> _Parts:
+        parts = _parts(config, advise=True)
+        if config.flip and isinstance(parts.train, Latents):
             raise UserError("flip needs pictures, since latents cannot be mirrored. Leave it out.")
         if config.flip and config._has_scenes:
             raise UserError("flip would make 'left of' untrue of a scene. Leave it out.")
+        return parts
+
+    @classmethod
+    def _survey(cls, config: FlowConfig, media: Path) -> Survey:
+        return survey_pictures(config, cls._checked_parts(config), media)
+
+    @classmethod
+    def prepare(cls, config: FlowConfig, assets: Path) -> None:
+        train, held = cls._checked_parts(config)[:2]
         report_skipped([*train.skipped, *held.skipped], Path(config.save_dir) / "skipped.txt")
         prepare_parts(config, train, assets)
 
@@ -341,9 +358,8 @@ class FlowRecipe(Recipe[FlowConfig]):
         latents, mirrored = self._encoded(found), None
         if training and isinstance(found, Pictures):
             mirrored = self._encoded(Mirrored(found)) if config.flip else None
-            if config.folder_repeats and config.data_path:  # after the split, or copies would leak
-                path = existing(config.data_path)
-                rows = repeated(found.files, path if path.is_dir() else path.parent)
+            if config.folder_repeats and self._source:  # after the split, or copies would leak
+                rows = repeated(found.files, self._source.folder)
                 latents = replace(latents.take(rows), skipped=latents.skipped)
                 mirrored = mirrored.take(rows) if mirrored else None
         most_gb = 0 if config.shuffle_tags else config.text_cache_gb  # each order is a new caption
@@ -365,7 +381,8 @@ class FlowRecipe(Recipe[FlowConfig]):
 
     def _in_effect(self) -> dict[str, Any]:
         config, unet = self.config, self.model.config
-        prepared = config.data_path and is_prepared(Path(config.data_path))
+        source = self._source
+        prepared = source and source.kind == "latents"
         inherited = config.base_model and not config.from_config
         new_vae = not (config.vae_path or inherited or prepared)
         uniform = config.time_sampling == "uniform"
@@ -379,6 +396,8 @@ class FlowRecipe(Recipe[FlowConfig]):
         unused += ["max_aspect", "pad_pictures"] * config._has_scenes
         no_folder = bool(prepared) or not config.data_path
         unused += ["caption_extension", "folder_repeats", "trigger_word"] * no_folder
+        has_columns = config.val_path or (source and (source.kind != "files" or source.tables))
+        unused += ["image_column", "text_column"] * (not has_columns)
         unused += ["keep_tags"] * (not config.shuffle_tags)
         sizes = {
             "unet_channels": tuple(unet.block_out_channels),
@@ -387,16 +406,17 @@ class FlowRecipe(Recipe[FlowConfig]):
             "latent_channels": unet.in_channels,
             "text_width": self.text.settings.width,
         }
-        return super()._in_effect() | sizes | dict.fromkeys(unused)
+        own_split = source.in_effect(config) if source else {}
+        return super()._in_effect() | own_split | sizes | dict.fromkeys(unused)
 
     def data(self) -> tuple[Examples, Examples]:
-        found, held = split_set(self.config)
+        found, held, _, self._source, _ = _parts(self.config)
         train, self._held_out = self._examples(found, training=True), self._examples(held)
         self.shown = train.latents
         return train, self._held_out
 
     def read(self, path: Path) -> Examples:
-        found = read_set(self.config, path)
+        found, *_ = _read_held_out(self.config, path)
         if found.skipped:
             notice(f"Skipped {len(found.skipped)}, such as {found.skipped[0]}.")
         return self._examples(found)

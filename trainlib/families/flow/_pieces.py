@@ -15,8 +15,8 @@ from tqdm import tqdm
 from ...core.files import _expanded, _sync, remove_folder
 
 # %% ../../../nbs/families/flow/pieces.ipynb #f171ad9f
-def progress_bar(what: str, total: int, show: bool, done: int = 0) -> Any:
-    style = "{desc} {n:,}/{total:,}, {remaining} left"
+def progress_bar(what: str, total: int | None, show: bool, done: int = 0) -> Any:
+    style = "{desc} {n:,}/{total:,}, {remaining} left" if total else "{desc} {n:,}"
     pace: dict[str, Any] = {"mininterval": 1 if sys.stdout.isatty() else 10, "delay": 3}
     return tqdm(
         None, what, total, initial=done, file=sys.stdout, bar_format=style, disable=not show, **pace

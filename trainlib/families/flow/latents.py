@@ -22,7 +22,11 @@ from ...core.errors import UserError
 from ...core.files import cached, fingerprint, read_json, write_json
 from ...core.samplers import Indices, Rows
 from ...core.task import Batch, Examples
+from ...data._csv import key
+from ...data._opening import USUAL
+from ...data._rows import Row, names_in
 from ...data.reading import files_in
+from ._picture_tables import CAPTION_NAMES, caption_in
 from ._pieces import in_pieces
 from .captions import _shuffle_tags
 from .matching import draw_time, velocity_pair
@@ -125,7 +129,7 @@ def _open(path: Path, with_paths: bool) -> Any:
         if "train" not in data:
             raise UserError(f"{path} has the splits {list(data)}. Give the folder of one.")
         data = data["train"]
-    for name in ("vae", "text", *["image_path"] * with_paths):
+    for name in ("vae", *["image_path"] * with_paths):
         if name not in data.column_names:
             raise UserError(f"{path} needs a column {name!r}, but has {data.column_names}.")
     return data.data.table
@@ -140,12 +144,33 @@ def _table_shapes(table: Any) -> Indices:
     return np.concatenate([_shapes(column.slice(row, 1).chunks[-1]) for row in firsts])[groups]
 
 
+def _captions(path: Path, table: Any, asked: str | None) -> tuple[str, list[Any]]:
+    """The column of captions, and its cells."""
+    table = table.drop_columns("vae")
+    first = Row(path, "row", 0, next(iter(table[:1].to_pylist()), {"text": ""}), USUAL)
+    name = next(filter(first.has, [asked] if asked else CAPTION_NAMES), None)
+    if not name:
+        raise UserError(
+            f"{path} has the columns {['vae', *names_in(first.cells)]}. Set text_column to that "
+            "of the captions."
+        )
+    if name in table.column_names and not pa.types.is_nested(table[name].type):
+        return name, table[name].to_pylist()
+    roots = [own for own in table.column_names if key(own) in (key(name), key(name).split(".")[0])]
+    rows = enumerate(table.select(roots).to_pylist())
+    return name, [caption_in(Row(path, "row", n, cells, USUAL), name) for n, cells in rows]
+
+
 def read_latents(
-    path: Path, cache: Path, limit: int | None = None, exclude: Sequence[str] = ()
+    path: Path,
+    cache: Path,
+    limit: int | None = None,
+    exclude: Sequence[str] = (),
+    text_column: str | None = None,
 ) -> Latents:
     """The first `limit` rows of a prepared dataset, less those whose path starts with `exclude`."""
     table = _open(path, bool(exclude)).slice(0, limit)
-    texts, kept, skipped = table["text"].to_pylist(), [], []
+    (column, texts), kept, skipped = _captions(path, table, text_column), [], []
     names = table["image_path"].to_pylist() if exclude else [""] * len(texts)
     for row, (text, name) in enumerate(zip(texts, names, strict=True)):
         if name and name.startswith(tuple(exclude)):
@@ -155,7 +180,7 @@ def read_latents(
         else:
             skipped.append(f"row {row}: no caption")
     if not kept:
-        raise UserError(f"{path} has no row left with a caption in its column 'text'.")
+        raise UserError(f"{path} has no row left with a caption in its column {column!r}.")
     rows = np.array(kept)
     shapes = _table_shapes(table)[rows]
     shapes = shapes[:, 1:] if shapes.shape[1] == 4 and (shapes[:, 0] == 1).all() else shapes

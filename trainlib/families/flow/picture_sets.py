@@ -4,9 +4,11 @@
 __all__ = ['PictureSet', 'PictureFields', 'read_set', 'split_set']
 
 # %% ../../../nbs/families/flow/picture_sets.ipynb #68e27f06
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -14,13 +16,22 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from ...core.config import option
 from ...core.errors import UserError, notice
 from ...core.presets import RecipeConfig
+from ...data._opening import Reading
 from ...data._split import Split
-from ...data.reading import existing
 from ._kohya import concept, suggestions
+from ._picture_samples import MOST_PICTURES, some_entries, some_latents
+from ._picture_sources import Source, find_source
+from ._picture_tables import Columns, named_pictures, table_entries
 from .captions import clean_caption
 from .emoji import COLOURED_SHAPES, UNSEEN, list_emoji
-from .latents import Latents, is_prepared, read_latents
-from .pictures import Pictures, list_pictures, read_pictures
+from .latents import Latents, read_latents
+from trainlib.families.flow.pictures import (
+    Pictures,
+    _caption,
+    _Entry,
+    _usable,
+    list_pictures,
+)
 from .resolutions import bucket_sizes
 from .scenes import _CELL, THINGS, _scene_sets
 
@@ -29,6 +40,8 @@ from .scenes import _CELL, THINGS, _scene_sets
 class PictureFields(RecipeConfig):
     """The settings that decide which pictures are read, at what size and with what captions."""
 
+    image_column: str | None = option(None, "of pictures or their names; by default a usual one")
+    text_column: str | None = option(None, "of captions; by default text, caption or the like")
     resolution: PositiveInt = option(768, "side of the square bucket, in pixels")
     bucket_step: PositiveInt = option(64, "the sides of buckets are multiples of this")
     max_aspect: Annotated[float, Field(ge=1)] = option(2.0, "most long side over short in a bucket")
@@ -56,81 +69,193 @@ class PictureFields(RecipeConfig):
     def _has_scenes(self) -> bool:
         return self.sample_set == "scenes" and not self.data_path
 
-    def _listed(self, path: Path) -> tuple[Path, list[tuple[str, str]]]:
-        """As `list_pictures`, with the captions that these settings give to pictures with none."""
-        folder, listed = list_pictures(path, self.caption_extension)
+    @property
+    def _columns(self) -> Columns:
+        return Columns(self.image_column, self.text_column, not self.trigger_word.strip())
 
-        def stand_in(name: str) -> str:
-            named = concept(folder / name, folder)[1] if self.folder_repeats else ""
-            return self.trigger_word.strip() or named
-
-        return folder, [(name, caption or stand_in(name)) for name, caption in listed]
+    def _source(self, path: str | Path, to_judge: bool = False) -> Source:
+        return find_source(path, self, self.caption_extension, self._columns, to_judge)
 
     def _data_files(self, path: Path) -> list[Path]:
-        if is_prepared(path):
+        source = self._source(path, to_judge=path != self._local_paths().get("data_path"))
+        files = [*source.data.train, *source.data.held]
+        if source.kind == "latents":
             return [path]
-        folder, listed = self._listed(path)
-        pictures = [folder / name for name, caption in listed if caption]
-        tables = [path] if path.is_file() else folder.glob("[Mm]etadata.*")
-        return [
-            *tables,
-            *pictures,
-            *(file.with_suffix(self.caption_extension) for file in pictures),
-        ]
+        if source.kind == "tables":
+            named = (named_pictures(table, source.data.how, self._columns) for table in files)
+            return [*files, *(file for some in named for file in some if file.suffix)]
+        entries = _captioned(self, source, _entries(self, source, files, None))
+        pictures = [entry.file for entry in entries if entry.caption and entry.name]
+        tables = [path] if path.is_file() else [*source.tables, *path.glob("[Mm]etadata.*")]
+        notes = (source.notes.get(f) or f.with_suffix(self.caption_extension) for f in pictures)
+        return [*tables, *pictures, *notes]
+
+# %% ../../../nbs/families/flow/picture_sets.ipynb #3868bc8b
+def _file_entries(config: PictureFields, source: Source, files: Sequence[Path]) -> list[_Entry]:
+    data, wanted, entries = source.data, set(files), list[_Entry]()
+    folders, others = ({file.parent for file in some} for some in (files, source.pictures))
+    for table in source.tables:
+        if not any(folder.is_relative_to(table.parent) for folder in folders):
+            continue
+        # A row whose file is missing, or lies outside, goes with its folder or else to training.
+        strays = data.train[0] in wanted or not any(
+            f.is_relative_to(table.parent) for f in data.train
+        )
+        for row in table_entries(
+            table, data.root, data.how, config._columns, None, config.cache, False
+        ):
+            known = row.file in source.pictures
+            placed = row.file.parent in folders or (strays and row.file.parent not in others)
+            entries += [row] * (row.file in wanted if known else placed)
+    listed = {entry.file for entry in entries}
+    return entries + [_Entry(data.name_of(file), "", file) for file in files if file not in listed]
+
+
+def _entries(
+    config: PictureFields, source: Source, files: Sequence[Path], limit: int | None
+) -> list[_Entry]:
+    """The first `limit` pictures that some of a source's files list."""
+    data, folder = source.data, source.folder
+    if source.kind == "plain":
+        _, listed = list_pictures(data.root, config.caption_extension, data.how)
+        return [_Entry(name, caption, folder / name) for name, caption in listed[:limit]]
+    if source.kind == "files":
+        return _file_entries(config, source, files)[:limit]
+    entries = list[_Entry]()
+    for table in files:
+        if (left := limit and limit - len(entries)) != 0:
+            reading = data.how, config._columns, left, config.cache, config.progress
+            entries += table_entries(table, folder, *reading)
+    return entries
+
+
+def _captioned(config: PictureFields, source: Source, entries: Sequence[_Entry]) -> list[_Entry]:
+    """With the captions of caption files, and those that settings give to pictures with none."""
+    folder, captioned = source.folder, []
+    for entry in entries:
+        caption = entry.caption or _caption(source.notes.get(entry.file), source.data.how)
+        caption = caption or config.trigger_word.strip()
+        if config.folder_repeats and not caption:
+            caption = concept(entry.file, folder)[1]
+        captioned.append(entry._replace(caption=caption))
+    return captioned
 
 # %% ../../../nbs/families/flow/picture_sets.ipynb #9bc6e613
 PictureSet = Pictures | Latents
+
+
+def _tidied(config: PictureFields, found: PictureSet) -> PictureSet:
+    rules = config.strip_openings, config.uncaptioned_word
+    return replace(found, captions=[clean_caption(text, *rules) for text in found.captions])
+
+
+def _pictures(config: PictureFields, place: Path, entries: Sequence[_Entry]) -> PictureSet:
+    kept = [entry for entry in entries if not entry.name.startswith(config.exclude_prefixes)]
+    sizes = bucket_sizes(config.resolution, config.bucket_step, config.max_aspect)
+    how = config.pad_pictures, config.cache, config.progress, Reading.of(config).corrected
+    return _tidied(config, _usable(place, kept, sizes, *how))
+
+
+def _read(
+    config: PictureFields,
+    source: Source,
+    files: Sequence[Path],
+    limit: int | None = None,
+    advise: bool = False,
+) -> tuple[PictureSet, float]:
+    """One split of a source, and the share of it that was read. That is 1, but in a preview."""
+    if source.kind == "latents":
+        limit, share = some_latents(folder := files[0].parent, limit, config._sample)
+        found = read_latents(
+            folder, config.cache, limit, config.exclude_prefixes, config.text_column
+        )
+        return _tidied(config, found), share
+    entries, share = some_entries(partial(_entries, config), source, files, limit, config._sample)
+    entries = _captioned(config, source, entries)
+    if advise and source.kind != "tables":
+        listed = [(entry.name, entry.caption) for entry in entries]
+        for suggestion in suggestions(source.folder, listed, config.folder_repeats):
+            notice(suggestion)
+    return _pictures(config, source.data.root, entries), share
 
 
 def read_set(
     config: PictureFields, path: str | Path | None, limit: int | None = None
 ) -> PictureSet:
     """What lies at `path`, or else the single emoji, with tidy captions."""
-    found: PictureSet
-    if path and is_prepared(existing(path)):
-        found = read_latents(existing(path), config.cache, limit, config.exclude_prefixes)
-    else:
-        folder, listed = config._listed(Path(path)) if path else list_emoji(config.sample_pictures)
-        listed = [row for row in listed[:limit] if not row[0].startswith(config.exclude_prefixes)]
-        sizes = bucket_sizes(config.resolution, config.bucket_step, config.max_aspect)
-        found = read_pictures(
-            folder, listed, sizes, config.pad_pictures, config.cache, config.progress
-        )
-    rules = config.strip_openings, config.uncaptioned_word
-    return replace(found, captions=[clean_caption(text, *rules) for text in found.captions])
+    if path:
+        source = config._source(path)
+        return _read(config, source, source.data.train, limit)[0]
+    folder, listed = list_emoji(config.sample_pictures)
+    entries = [_Entry(name, caption, folder / name) for name, caption in listed[:limit]]
+    return _pictures(config, folder, entries)
 
 
-def _suggest_settings(config: PictureFields) -> None:
-    """Say so if `data_path` looks like another trainer's folder, which some setting would read."""
-    if config.data_path and not is_prepared(path := existing(config.data_path)):
-        for suggestion in suggestions(*config._listed(path), config.folder_repeats):
-            notice(suggestion)
+def _read_held_out(config: PictureFields, path: str | Path) -> tuple[PictureSet, float, Source]:
+    source = config._source(path, to_judge=True)
+    return *_read(config, source, source.data.train), source
+
+# %% ../../../nbs/families/flow/picture_sets.ipynb #b00c31ca
+class _Parts(NamedTuple):
+    train: PictureSet
+    held: PictureSet
+    shares: tuple[float, float] = (1.0, 1.0)  # that were read
+    source: Source | None = None  # of data_path
+    val_source: Source | None = None
 
 
-def _scenes(config: PictureFields) -> tuple[Pictures, Pictures]:
+def _scenes(config: PictureFields) -> _Parts:
     side, rest = divmod(config.resolution, _CELL)
     if rest or not 2 <= side <= 16:
         raise UserError(f"Scenes need a resolution from 32 to 256 that is a multiple of {_CELL}.")
     count = config.sample_pictures or 16_000
-    return _scene_sets(config.scene_things, count, side, config.val_share, config.split_seed)
+    drawn = min(count, MOST_PICTURES) if config._sample else count
+    parts = _scene_sets(config.scene_things, drawn, side, config.val_share, config.split_seed)
+    return _Parts(*parts, (drawn / count, 1.0))
 
 
-def split_set(config: PictureFields) -> tuple[PictureSet, PictureSet]:
-    """The training and the held-out part. Of the sample, whole combinations are held out too."""
-    if config._has_scenes:
-        scenes, unseen = _scenes(config)
-        return scenes, read_set(config, config.val_path) if config.val_path else unseen
-    whole, split = read_set(config, config.data_path, config.limit), Split.of(config)
-    if config.val_path:
-        val = read_set(config, config.val_path)
-        if isinstance(whole, Pictures) and isinstance(val, Pictures):
-            kept = split.apart(whole.files, val.files)
-            if len(kept) < len(whole):
-                whole = replace(whole.take(kept), skipped=whole.skipped)
-        return whole, val
-    train, held = split.rows(len(whole), whole._contents())
+def _by_share(
+    config: PictureFields, whole: PictureSet, share: float, source: Source | None
+) -> _Parts:
+    train, held = Split.of(config).rows(len(whole), whole._contents())
     if not config.data_path:
         is_held = np.isin(np.arange(len(whole)), held) & ~np.isin(whole.captions, COLOURED_SHAPES)
         is_held |= np.isin(whole.captions, UNSEEN)
         train, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
-    return replace(whole.take(train), skipped=whole.skipped), whole.take(held)
+    total = len(whole) / share
+    out = max(total * config.val_share, len(held)) if share < 1 else len(held)
+    shares = len(train) / (total - out), len(held) / out
+    return _Parts(
+        replace(whole.take(train), skipped=whole.skipped), whole.take(held), shares, source
+    )
+
+
+def _parts(config: PictureFields, advise: bool = False) -> _Parts:
+    """With `advise`, notices name the files left out, and settings that the data seems to want."""
+    held, held_share, val = (
+        _read_held_out(config, config.val_path) if config.val_path else (None, 1.0, None)
+    )
+    if config._has_scenes:
+        parts = _scenes(config)
+        return _Parts(parts.train, held or parts.held, (parts.shares[0], held_share), None, val)
+    source = config._source(config.data_path).apart_from(val) if config.data_path else None
+    if source:
+        if advise and not config._sample:
+            source.data.report()
+        whole, share = _read(config, source, source.data.train, config.limit, advise)
+        if source.data.held:
+            held, held_share = _read(config, source, source.data.held)
+    else:
+        whole, share = read_set(config, None, config.limit), 1.0
+    if not held:
+        return _by_share(config, whole, share, source)
+    if isinstance(whole, Pictures) and isinstance(held, Pictures):
+        kept = Split.of(config).apart(whole.files, set(held.files))
+        if len(kept) < len(whole):
+            whole = replace(whole.take(kept), skipped=whole.skipped)
+    return _Parts(whole, held, (share, held_share), source, val)
+
+
+def split_set(config: PictureFields) -> tuple[PictureSet, PictureSet]:
+    """The training and the held-out part. Of the sample, whole combinations are held out too."""
+    return _parts(config)[:2]

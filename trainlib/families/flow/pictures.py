@@ -4,11 +4,14 @@
 __all__ = ['to_image', 'picture_grid', 'list_pictures', 'Pictures', 'read_pictures']
 
 # %% ../../../nbs/families/flow/pictures.ipynb #a24804d4
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from io import BytesIO
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,29 +22,15 @@ from ...core._manifest import checksum
 from ...core.errors import UserError
 from ...core.files import cached, fingerprint, read_json, write_json
 from ...core.samplers import Indices
+from ...data._csv import unquoted
+from ...data._opening import USUAL, Reading
 from ...data.reading import existing, files_in, numbered_lines
 from ...data.tables import read_table
+from ._decoding import SUFFIXES, open_picture, size_or_problem
 from ._pieces import in_pieces
 from .resolutions import Size, nearest_size
 
 # %% ../../../nbs/families/flow/pictures.ipynb #380df9d4
-_MAX_PIXELS = 80_000_000
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF")
-
-
-def _open_picture(path: Path) -> Image.Image:
-    """The picture as a viewer shows it: upright, in RGB, on white."""
-    with Image.open(path, formats=_FORMATS) as stored:
-        if stored.width * stored.height > _MAX_PIXELS:
-            raise ValueError(f"more than {_MAX_PIXELS:,} pixels")
-        picture = ImageOps.exif_transpose(stored)
-    if picture.mode.startswith("I"):
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    white = Image.new("RGBA", picture.size, "white")
-    return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
-
-
 def _to_pixels(picture: Image.Image, size: Size, pad: bool = False) -> Tensor:
     """Bytes (3, height, width). What does not fit the shape is cropped, or padded with white."""
     how = Image.Resampling.LANCZOS
@@ -71,29 +60,58 @@ _TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 
 
 def list_pictures(
-    path: Path, caption_extension: str = ".txt"
+    path: Path, caption_extension: str = ".txt", how: Reading = USUAL
 ) -> tuple[Path, list[tuple[str, str]]]:
     """The folder, and each picture's name in it and caption. `path` is the folder or its table."""
     path = existing(path)
-    if path.suffix.lower() in _SUFFIXES and path.is_file():
+    if path.suffix.lower() in SUFFIXES and path.is_file():
         raise UserError(f"{path} is one picture. Give the folder that holds the pictures.")
     folder = path if path.is_dir() else path.parent
     tables = [file for file in sorted(folder.iterdir()) if file.name.lower() in _TABLES]
     table = next(iter(tables), None) if path.is_dir() else path
-    files = {file.relative_to(folder).as_posix(): file for file in files_in(folder, _SUFFIXES)}
+    files = {file.relative_to(folder).as_posix(): file for file in files_in(folder, SUFFIXES, how)}
     if table:
-        rows = (row for _, row in read_table(table, ["file_name", "text"]))
+        rows = (row for _, row in read_table(table, ["file_name", "text"], how=how))
         listed = [(Path(r["file_name"].replace("\\", "/")).as_posix(), r["text"]) for r in rows]
         unlisted = files.keys() - dict(listed).keys() if path.is_dir() else set()
         return folder, listed + [(name, "") for name in sorted(unlisted)]
-    notes = {file.with_suffix(""): file for file in files_in(folder, [caption_extension])}
-    return folder, [(name, _caption(notes.get(f.with_suffix("")))) for name, f in files.items()]
+    notes = {file.with_suffix(""): file for file in files_in(folder, [caption_extension], how)}
+    return folder, [
+        (name, _caption(notes.get(f.with_suffix("")), how)) for name, f in files.items()
+    ]
 
 
-def _caption(note: Path | None) -> str:
-    return "\n".join(line.rstrip() for _, line in numbered_lines(note)).strip() if note else ""
+def _caption(note: Path | None, how: Reading) -> str:
+    lines = numbered_lines(note, how) if note else ()
+    text = "\n".join(line.rstrip() for _, line in lines).strip()
+    # A spreadsheet quotes a cell only if it has one of these.
+    return unquoted(text) if how.corrected and set(text[1:-1]) & set(',;"\n\t') else text
 
 # %% ../../../nbs/families/flow/pictures.ipynb #97e02278
+class _Stored(NamedTuple):
+    """A picture as it is on disk. One with a `digest` is only a stretch of its file."""
+
+    size: Size | str  # or why it cannot be read
+    start: int = 0
+    length: int = 0
+    digest: str = ""
+
+
+class _Entry(NamedTuple):
+    """A picture that a data set lists."""
+
+    name: str
+    caption: str
+    file: Path
+    place: str = ""  # in a table
+    stored: _Stored | None = None  # known early for a picture that the table held
+
+    def because(self, problem: str) -> str:
+        if not (self.name and self.place):
+            return f"{self.name or self.place}: {problem}"
+        return f"{self.name}: {problem} ({self.place})"
+
+
 @dataclass(frozen=True)
 class Pictures:
     """Readable pictures, each with a caption and the size of its bucket."""
@@ -104,16 +122,26 @@ class Pictures:
     pad: bool
     fingerprint: str  # of the pixels
     skipped: Sequence[str] = ()  # what was left out, and why
+    _stored: Sequence[_Stored] = field(default=(), kw_only=True)
+    _corrected: bool = field(default=True, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.files)
 
+    def _stretch(self, index: int) -> _Stored | None:
+        return self._stored[index] if self._stored and self._stored[index].digest else None
+
     def pixels(self, index: int) -> Tensor:
-        return _to_pixels(_open_picture(self.files[index]), self.sizes[index], self.pad)
+        with self.files[index].open("rb") as file:
+            stretch = self._stretch(index)
+            file.seek(stretch.start if stretch else 0)
+            source = BytesIO(file.read(stretch.length)) if stretch else file
+            return _to_pixels(open_picture(source, self._corrected), self.sizes[index], self.pad)
 
     def _contents(self) -> Iterator[bytes]:
-        rows = zip(self.files, self.captions, strict=True)
-        return (f"{checksum(file)}{caption}".encode() for file, caption in rows)
+        for index, (file, caption) in enumerate(zip(self.files, self.captions, strict=True)):
+            stretch = self._stretch(index)
+            yield f"{stretch.digest if stretch else checksum(file)}{caption}".encode()
 
     def take(self, indices: Indices) -> "Pictures":
         return Pictures(
@@ -122,27 +150,71 @@ class Pictures:
             [self.sizes[index] for index in indices],
             self.pad,
             fingerprint((), self.fingerprint, indices.tolist()),
+            _stored=self._stored and [self._stored[index] for index in indices],
+            _corrected=self._corrected,
         )
 
+# %% ../../../nbs/families/flow/pictures.ipynb #2917656b
+def _inspect(
+    files: list[Path], cache: Path, corrected: bool, progress: bool
+) -> tuple[str, list[Size | str]]:
+    """A name for the pixels that these files give, and the size or the problem of each."""
+    contents = fingerprint(files, *["corrected"] * corrected)
+    name, look = f"pictures-{contents}", partial(size_or_problem, corrected=corrected)
 
-def _size_or_problem(file: Path) -> Size | str:
-    try:
-        return _open_picture(file).size
-    except Image.UnidentifiedImageError:
-        return "not a picture"
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        return f"cannot be read ({error})"
-
-
-def _inspect(files: list[Path], cache: Path, name: str, progress: bool, folder: Path) -> None:
     def write(span: range, piece: Path) -> None:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            write_json(piece, list(pool.map(_size_or_problem, files[span.start : span.stop])))
+            write_json(piece, list(pool.map(look, files[span.start : span.stop])))
 
-    with in_pieces(cache, name, len(files), 256, write, "checking pictures" * progress) as pieces:
-        write_json(folder / "sizes.json", [size for piece in pieces for size in read_json(piece)])
+    def build(folder: Path) -> None:
+        what = "checking pictures" * progress
+        with in_pieces(cache, name, len(files), 256, write, what) as pieces:
+            write_json(folder / "sizes.json", [s for piece in pieces for s in read_json(piece)])
 
-# %% ../../../nbs/families/flow/pictures.ipynb #2917656b
+    return contents, read_json(cached(cache, name, build) / "sizes.json")
+
+
+def _usable(
+    place: Path,
+    entries: Sequence[_Entry],
+    sizes: Sequence[Size],
+    pad: bool,
+    cache: Path,
+    progress: bool,
+    corrected: bool,
+) -> Pictures:
+    skipped, present = [], []
+    for entry in entries:
+        if not (entry.stored or os.path.isfile(entry.file)):  # noqa: PTH113  (a name of any length)
+            skipped.append(entry.because("no such file" if entry.name else "no picture"))
+        elif not entry.caption:
+            skipped.append(entry.because("no caption"))
+        else:
+            present.append(entry)
+    contents, found = _inspect(
+        [e.file for e in present if not e.stored], cache, corrected, progress
+    )
+    if any(digests := [entry.stored and entry.stored.digest for entry in present]):
+        contents = fingerprint((), contents, digests)
+    usable, looked = [], iter(found)
+    for entry in present:
+        stored = entry.stored or _Stored(next(looked))
+        if isinstance(stored.size, str):
+            skipped.append(entry.because(stored.size))
+        else:
+            usable.append((entry.file, entry.caption, nearest_size(stored.size, sizes), stored))
+    if not usable:
+        raise UserError(
+            f"{place} has no usable picture{f' ({skipped[0]})' if skipped else ''}. Put a .txt "
+            "caption beside each, or list them in a metadata.csv with file_name and text."
+        )
+    files, captions, buckets, kept = map(list, zip(*usable, strict=True))
+    name = fingerprint((), contents, sizes, pad)
+    return Pictures(
+        files, captions, buckets, pad, name, skipped, _stored=kept, _corrected=corrected
+    )
+
+
 def read_pictures(
     folder: Path,
     listed: Sequence[tuple[str, str]],
@@ -152,28 +224,5 @@ def read_pictures(
     progress: bool = False,
 ) -> Pictures:
     """The usable ones of the `listed` pictures, each in the nearest of `sizes`."""
-    skipped, present = [], []
-    for name, caption in listed:
-        if not (folder / name).is_file():
-            skipped.append(f"{name}: no such file")
-        elif not caption:
-            skipped.append(f"{name}: no caption")
-        else:
-            present.append((name, caption))
-    files = [folder / name for name, _ in present]
-    contents = fingerprint(files)
-    entry = f"pictures-{contents}"
-    found = cached(cache, entry, partial(_inspect, files, cache, entry, progress))
-    usable = []
-    for (name, caption), size in zip(present, read_json(found / "sizes.json"), strict=True):
-        if isinstance(size, str):
-            skipped.append(f"{name}: {size}")
-        else:
-            usable.append((folder / name, caption, nearest_size(size, sizes)))
-    if not usable:
-        raise UserError(
-            f"{folder} has no usable picture{f' ({skipped[0]})' if skipped else ''}. Put a .txt "
-            "caption beside each, or list them in a metadata.csv with file_name and text."
-        )
-    kept, captions, buckets = map(list, zip(*usable, strict=True))
-    return Pictures(kept, captions, buckets, pad, fingerprint((), contents, sizes, pad), skipped)
+    entries = [_Entry(name, caption, folder / name) for name, caption in listed]
+    return _usable(folder, entries, sizes, pad, cache, progress, corrected=True)

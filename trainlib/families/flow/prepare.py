@@ -32,7 +32,9 @@ from .pictures import Pictures
 from .resolutions import size_buckets
 from .scenes import _CELL, _collages
 from trainlib.families.flow.text_encoder import (
-    load_text_encoder,
+    _fitting,
+    _load_model,
+    _new_tokenizer,
     measure_statistics,
     new_text_encoder,
     save_text_encoder,
@@ -106,16 +108,30 @@ def _language_model_name(config: PartFields) -> str | None:
     return None if no_default else _DEFAULT_TEXT_ENCODER
 
 
-def _language_model(config: PartFields, captions: Sequence[str]) -> tuple[Any, Any]:
+def _tokenizer(config: PartFields, captions: Sequence[str]) -> Any:
+    """The tokenizer with its template. This loads no model."""
     base = config.trained_base
+    inherited = None if config.text_encoder_path else _inside(base, "tokenizer")
     if name := _language_model_name(config):
-        inherited = None if config.text_encoder_path else _inside(base, "tokenizer")
-        return load_text_encoder(name, config.tokenizer_path or inherited)
-    if config.from_config or (config.preset == "smoke" and not base):
-        given = load_tokenizer(config.tokenizer_path) if config.tokenizer_path else None
-        return new_text_encoder(captions, config.text_width, given)
-    needs = "the one that base_model was trained with" if base else "such as Qwen/Qwen3-0.6B"
-    raise UserError(f"Give text_encoder_path: a language model, {needs}.")
+        tokenizer = load_tokenizer(config.tokenizer_path or inherited or name)
+    elif config.from_config or (config.preset == "smoke" and not base):
+        given = config.tokenizer_path
+        tokenizer = load_tokenizer(given) if given else _new_tokenizer(captions)
+    else:
+        needs = "the one that base_model was trained with" if base else "such as Qwen/Qwen3-0.6B"
+        raise UserError(f"Give text_encoder_path: a language model, {needs}.")
+    if config.text_template:
+        head, _, tail = (
+            json.dumps(part, ensure_ascii=False) for part in config.text_template.partition("{}")
+        )
+        tokenizer.chat_template = "{{ " + f"{head} + messages[0].content + {tail}" + " }}"
+    return tokenizer
+
+
+def _language_model(config: PartFields, captions: Sequence[str]) -> tuple[Any, Any]:
+    if name := _language_model_name(config):
+        return _fitting(_load_model(name), _tokenizer(config, captions), name)
+    return new_text_encoder(captions, config.text_width, _tokenizer(config, captions))
 
 
 def _prepare_text(config: PartFields, captions: Sequence[str], assets: Path) -> int:
@@ -129,11 +145,6 @@ def _prepare_text(config: PartFields, captions: Sequence[str], assets: Path) -> 
         )
     )
     model, tokenizer = _language_model(config, captions)
-    if config.text_template:
-        head, _, tail = (
-            json.dumps(part, ensure_ascii=False) for part in config.text_template.partition("{}")
-        )
-        tokenizer.chat_template = "{{ " + f"{head} + messages[0].content + {tail}" + " }}"
     limit, layers = config.max_text_tokens, config.text_layers or known.get("layers")
     encoder = save_text_encoder(assets, model, tokenizer, limit, mask, standardize, layers)
     if standardize and (statistics := _inside(base, "text_statistics.safetensors")):

@@ -22,7 +22,8 @@ from ...core.errors import UserError
 from ...core.files import fingerprint
 from ...core.samplers import Indices
 from ...data.reading import sample_path
-from .pictures import Pictures, _open_picture, list_pictures
+from ._decoding import open_picture
+from .pictures import Pictures, list_pictures
 
 # %% ../../../nbs/families/flow/scenes.ipynb #302903b1
 _NAMES = """
@@ -158,7 +159,7 @@ def _emoji_files() -> dict[str, Path]:
 
 @cache
 def _cut_out(name: str) -> Image.Image:
-    picture = _open_picture(_emoji_files()[name])
+    picture = open_picture(_emoji_files()[name])
     square = ImageOps.expand(ImageOps.pad(picture, (60, 60), color="white"), 2, "white")
     mask = Image.fromarray((np.asarray(square).min(2) < 235).astype(np.uint8) + 1).copy()
     ImageDraw.floodfill(mask, (0, 0), 0)

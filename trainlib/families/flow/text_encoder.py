@@ -61,6 +61,12 @@ def caption_tokens(tokenizer: Any, caption: str, limit: int) -> tuple[list[int],
     return ids, range(first, first + len(words))
 
 
+def _new_tokenizer(captions: Sequence[str]) -> Any:
+    tokenizer = train_tokenizer(captions, 4096)
+    tokenizer.chat_template = USER + "{{ messages[0].content }}" + END + ASSISTANT
+    return tokenizer
+
+
 def new_text_encoder(captions: Sequence[str], width: int, tokenizer: Any = None) -> tuple[Any, Any]:
     """A small language model with random weights. By default its tokenizer learns `captions`."""
     from transformers import LlamaConfig, LlamaModel
@@ -68,8 +74,7 @@ def new_text_encoder(captions: Sequence[str], width: int, tokenizer: Any = None)
     if width % 16:
         raise UserError(f"text_width cannot be {width}. Give a multiple of 16.")
     if tokenizer is None:
-        tokenizer = train_tokenizer(captions, 4096)
-        tokenizer.chat_template = USER + "{{ messages[0].content }}" + END + ASSISTANT
+        tokenizer = _new_tokenizer(captions)
     sizes = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": width // 16}
     return LlamaModel(
         LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=3, **sizes)
@@ -175,7 +180,10 @@ _PARTS = ("conditioning.json", "text_statistics.safetensors", "tokenizer", "text
 
 def load_text_encoder(name: str, tokenizer_name: str | None = None) -> tuple[Any, Any]:
     """A language model and its tokenizer, from folders or Hub names."""
-    model, tokenizer = _load_model(name), load_tokenizer(tokenizer_name or name)
+    return _fitting(_load_model(name), load_tokenizer(tokenizer_name or name), name)
+
+
+def _fitting(model: Any, tokenizer: Any, name: str) -> tuple[Any, Any]:
     if _rows_needed(tokenizer) > model.get_input_embeddings().num_embeddings:
         raise UserError(f"The tokenizer has more tokens than {name}. Give its own tokenizer_path.")
     return model, tokenizer
