@@ -17,9 +17,12 @@ from ._moved import Finder
 
 if TYPE_CHECKING:
     from trainlib.api import (
+        chat as chat,
+        compare as compare,
         evaluate as evaluate,
         export as export,
         generate as generate,
+        load as load,
         preview as preview,
         train as train,
     )
@@ -60,7 +63,7 @@ if TYPE_CHECKING:
     __version__: str
 
 _HOMES = {
-    "api": "evaluate export generate preview train",
+    "api": "chat compare evaluate export generate load preview train",
     "core.config": "TrainConfig",
     "core.errors": "Stopped UserError",
     "core.losses": "IGNORE Loss MedianBalancer token_loss",

@@ -108,6 +108,10 @@ def _recipe_fields(
     parser.description = f"{description} {words[0]}: {kind.__doc__}"
     for name in positional:
         parser.add_argument(name)
+    if command in ("train", "preview"):
+        _add_flag(
+            parser, "config", "a YAML file of settings, or a run with them; flags override it"
+        )
     if command == "preview":
         _add_flag(parser, "out", "a folder for the pictures and clips; by default a temporary one")
     _add_fields(parser, kind.config_class)
@@ -117,7 +121,7 @@ def _recipe_fields(
 def _train(words: Sequence[str]) -> None:
     """Train a recipe, or continue its run."""
     fields, kind = _recipe_fields("train", _train.__doc__, words), api.find_recipe(words[0])
-    config = kind.config_class.from_preset(**fields)
+    config = api._configured(kind, fields.pop("config", None), fields)
     kind.train(config)
     say(f"The run is in {config.save_dir}: see summary.json, samples/ and export/.")
 
@@ -128,37 +132,62 @@ def _preview(words: Sequence[str]) -> None:
     api.preview(words[0], **fields)
 
 
-def _generate(words: Sequence[str]) -> None:
-    """Generate from a run, finished or not, or from an export."""
-    parser = _parser("generate", "`trainlib generate RUN --help` lists the flags of RUN's recipe.")
+def _using(command: str, words: Sequence[str], flags: dict[str, str]) -> dict[str, Any]:
+    """The values of a command that takes a run, `flags` and the options of the run's `generate`."""
+    parser = _parser(command, f"`trainlib {command} RUN --help` lists the flags of RUN's recipe.")
     parser.add_argument("run")
-    _add_flag(parser, "prompt", "the text to start from")
-    _add_flag(parser, "out", "a file to write the result to")
     runs = [word for word in words if os.path.isdir(os.path.expanduser(word))]  # noqa: PTH111, PTH112
     first = words[0] if words and not words[0].startswith("-") else next(iter(runs), None)
     options = api.generation_options(first) if first else {}
+    for name, help in flags.items():
+        _add_flag(parser, name, help)
     for name, item in options.items():
-        if name != "out":
+        if name not in flags:
             _add_flag(parser, name, f"default: {item.default}", item.annotation)
-    values = _parse(parser, words, ["prompt", "out", *options])
+    return _parse(parser, words, [*flags, *options])
+
+
+def _generate(words: Sequence[str]) -> None:
+    """Generate from a run, finished or not, or from an export."""
+    flags = {
+        "prompt": "the text to start from",
+        "count": "how many results to make for it",
+        "prompts": "a file with a prompt on each line, or rows with a column of them",
+        "text_column": "that column; by default prompt or text",
+        "encoding": "of that file [utf-8]",
+        "out": "a file to write to; for several pictures or clips from --prompts, a folder",
+    }
+    values = _using("generate", words, flags)
     with redirect_stdout(sys.stderr):  # notices must not mix with the result
         text = api.generate(**values)
     print(text)
 
+
+def _chat(words: Sequence[str]) -> None:
+    """Talk to a chat model, from a terminal or from piped lines."""
+    api.chat(**_using("chat", words, {}))
+
 # %% ../nbs/cli.ipynb #7120c3f4
-def _on_checkpoint(command: str, description: str | None) -> ArgumentParser:
+def _on_checkpoint(
+    command: str, description: str | None, named: str = "best, last"
+) -> ArgumentParser:
     parser = _parser(command, description)
     parser.add_argument("run")
-    _add_flag(parser, "checkpoint", "best, last or a step; by default the one that the run exports")
+    _add_flag(parser, "checkpoint", f"{named} or a step; by default the one that the run exports")
     _add_flag(parser, "device", "auto, cpu, cuda, cuda:N or mps")
     return parser
 
 
 def _eval(words: Sequence[str]) -> None:
-    """Print a run's measures as one JSON object."""
-    parser = _on_checkpoint("eval", _eval.__doc__)
+    """Print the measures of a run or an export, with 95% intervals, as one JSON object."""
+    from trainlib._judging import READING
+
+    parser = _on_checkpoint("eval", _eval.__doc__, "base, best, last")
     _add_flag(parser, "data_path", "data to evaluate on; by default the run's held-out examples")
-    values = _parse(parser, words, ["checkpoint", "device", "data_path"])
+    _add_flag(parser, "out", "a .jsonl file for each input, target and prediction")
+    for name in READING:
+        _add_flag(parser, name, "for reading data_path; by default as in training")
+    values = _parse(parser, words, ["checkpoint", "device", "data_path", "out", *READING])
     from trainlib.core.files import _to_json
 
     with redirect_stdout(sys.stderr):
@@ -166,10 +195,21 @@ def _eval(words: Sequence[str]) -> None:
     print(_to_json(measures))
 
 
+def _compare(words: Sequence[str]) -> None:
+    """Print the settings that differ between runs and their measures, and draw their curves."""
+    parser = _parser("compare", _compare.__doc__)
+    parser.add_argument("runs", nargs="+", metavar="RUN")
+    _add_flag(parser, "out", "the file to draw into [compare.png]")
+    values = _parse(parser, words, ["out"])
+    api.compare(*values.pop("runs"), **values)
+
+
 def _export(words: Sequence[str]) -> None:
-    """Write a checkpoint to the run's export/ folder."""
+    """Write a checkpoint to the run's export/ folder, or to a GGUF file."""
     parser = _on_checkpoint("export", _export.__doc__)
-    print(api.export(**_parse(parser, words, ["checkpoint", "device"])))
+    _add_flag(parser, "dtype", "of the stored weights", Literal["fp32", "bf16", "fp16"])
+    _add_flag(parser, "gguf", "a file to write for llama.cpp and Ollama")
+    print(api.export(**_parse(parser, words, ["checkpoint", "device", "dtype", "gguf"])))
 
 
 def _run(words: Sequence[str]) -> None:
@@ -246,12 +286,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected one is not UTF-8
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    functions = (_preview, _train, _generate, _eval, _export, _run, _lessons, _gather, _transcribe)
+    using = (_generate, _chat, _eval, _compare, _export)
+    functions = (_preview, _train, *using, _run, _lessons, _gather, _transcribe)
     commands = {function.__name__[1:]: function for function in functions}
     parser = ArgumentParser("trainlib", description="Train and use the models of the course.")
     listing = parser.add_subparsers(dest="command", required=True)
     for name, command in commands.items():
-        listing.add_parser(name, help=command.__doc__, add_help=False)
+        listing.add_parser(name, help=str(command.__doc__).replace("%", "%%"), add_help=False)
     try:
         with explaining_disk_errors():
             commands[parser.parse_args(words[:1]).command](words[1:])

@@ -10,9 +10,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from safetensors.torch import load_file
+
 from ._manifest import explaining_damage
+from ._shipping import cast_weights, open_to_transformers_4
 from ._survey import Survey, first_rows
 from .checkpoints import Checkpoints
 from .errors import UserError, explaining_disk_errors, notice, releasing_memory, say
@@ -39,7 +43,8 @@ from trainlib.core.runs import (
     read_record,
     resume_source,
 )
-from .task import Examples, Task, data_fingerprint
+from .samplers import Indices
+from .task import Examples, Sums, Task, data_fingerprint
 from .trainer import fit
 from .weights import load_weights
 
@@ -53,6 +58,11 @@ class Recipe(Task, Generic[_C]):
     config_class: ClassVar[type[RecipeConfig]]
     _default_out: ClassVar[str | None] = None  # the file that `generate` writes, given no `out`
     _files: Any = None  # the `Data` that `data` found, if it says
+    _weight_files: ClassVar[tuple[str, ...]] = ("model*.safetensors",)  # that `dtype` may cast
+    _for_an_export: ClassVar[dict[str, Any]] = {}  # settings that differ once adapters are merged
+    _converse: ClassVar[Any] = None  # makes a conversation from what `_open` gives, and options
+    _dtype: str | None = None  # of the next export
+    _memo: dict[Any, Any] | None = None  # a dict while the weights stand still for an evaluation
     loading_code = """
         from trainlib import generate
 
@@ -89,6 +99,41 @@ class Recipe(Task, Generic[_C]):
         """Make something from an export. Added keyword arguments become command-line flags."""
 
     @classmethod
+    def _open(cls, export: Path, device: str) -> Any:
+        """Load an export once, for any number of calls of `_generate`."""
+        return export
+
+    @classmethod
+    def _generate(cls, opened: Any, prompts: Sequence[str], options: Any) -> list[str]:
+        """`options` has the keywords of `generate`, and one of `seeds` for each prompt."""
+        raise NotImplementedError
+
+    @classmethod
+    def _generate_once(cls, arguments: dict[str, Any]) -> str:
+        """The body of a recipe's `generate`, which passes its `locals()`."""
+        options = SimpleNamespace(**arguments, seeds=[arguments["seed"]])
+        opened = cls._open(_expanded(options.export), options.device)
+        return cls._generate(opened, [options.prompt], options)[0]
+
+    def _load_export(self) -> None:
+        """Take the weights of the export that was given to `__init__` as its assets."""
+        load_weights(
+            self.saved_weights(), load_file(self.assets / "model.safetensors"), self.assets
+        )
+
+    def _predictions(self, examples: Any, folder: Path) -> Iterator[dict[str, Any]]:
+        """Each example's input, target and prediction. Pictures and clips go into `folder`."""
+        raise UserError(f"{self.config.recipe} cannot write its predictions. Leave out --out.")
+
+    def _measure_again(self, sums: Sums, examples: Examples, indices: Indices) -> dict[str, float]:
+        """Those of `measure`'s results that are quick to work out for many subsets."""
+        return self.measure(sums, examples, indices)
+
+    def _shares(self, examples: Any) -> dict[str, int]:
+        """The measures that are shares of right answers, and how many answers each counts."""
+        return dict.fromkeys(["exact_match", "end_accuracy"], len(examples))
+
+    @classmethod
     def _survey(cls, config: _C, media: Path) -> Survey:
         """For `preview`. `save_dir` is a temporary folder; pictures and clips go into `media`."""
         hardware = Hardware.join("cpu")
@@ -106,8 +151,21 @@ class Recipe(Task, Generic[_C]):
 
     def export(self, folder: Path) -> None:
         self.write_export(folder)
-        label = {"format_version": FORMAT_VERSION, "recipe": self.config.recipe}
-        label["began"] = self.config._began
+        if self._dtype:
+            cast_weights(folder, self._weight_files, self._dtype)
+        open_to_transformers_4(folder)
+        config, options = self.config, self.config.options()
+        own = {
+            name: value
+            for name, value in config.to_dict().items()
+            if not options[name].metadata["free"] and not options[name].metadata["path"]
+        }
+        label = {
+            "format_version": FORMAT_VERSION,
+            "recipe": config.recipe,
+            "began": config._began,
+            "config": own,
+        }
         write_json(folder / "trainlib.json", label)
 
     @classmethod
@@ -197,29 +255,43 @@ def chosen_step(run: Path, checkpoint: str | int | None = None) -> int:
     return checkpoints.find(default if checkpoint is None else checkpoint)
 
 
+def _examples_to_judge(recipe: Recipe[Any], data_path: str | Path | None) -> Examples:
+    if data_path:
+        return recipe.read(_expanded(data_path))
+    train, examples = recipe.data()
+    if data_fingerprint(train, examples) != read_record(recipe.config.save_dir)["data"]:
+        raise UserError(
+            "The run's data has changed, so its hold-out might now contain what it trained on. "
+            "Restore the data, or give a data_path to evaluate on."
+        )
+    return examples
+
+
 def evaluate_recipe(recipe: Recipe[Any], data_path: str | Path | None = None) -> dict[str, float]:
     """The measures of a loaded recipe, on the examples at `data_path` or on its held-out ones."""
-    config = recipe.config.replace(compile=False)
-    if data_path:
-        examples = recipe.read(_expanded(data_path))
-    else:
-        train, examples = recipe.data()
-        if data_fingerprint(train, examples) != read_record(config.save_dir)["data"]:
-            raise UserError(
-                "The run's data has changed, so its hold-out might now contain what it trained on. "
-                "Restore the data, or give a data_path to evaluate on."
-            )
+    config, examples = recipe.config.replace(compile=False), _examples_to_judge(recipe, data_path)
     hardware = Hardware.choose(config, recipe.fp16_problem)
     size = config.micro_batch_size or config.batch_size
     return evaluate(Objective(recipe), examples, hardware, size)
 
 # %% ../../nbs/core/recipe.ipynb #4a44c184
 def export_run(
-    kind: type[Recipe[Any]], run: Path, checkpoint: str | int | None = None, device: str = "auto"
+    kind: type[Recipe[Any]],
+    run: Path,
+    checkpoint: str | int | None = None,
+    device: str = "auto",
+    dtype: str | None = None,
 ) -> Path:
     """Replace a run's export/ with the weights of `checkpoint`."""
+    if dtype and not kind._weight_files:
+        raise UserError(
+            f"A {kind.config_class.recipe} export keeps its own types. Leave dtype out."
+        )
     step = chosen_step(run, checkpoint)
     recipe, (facts, of_the_run) = kind.load(run, step, device), _read_summary(run)
+    if dtype == "fp16" and recipe.fp16_problem:
+        raise UserError(f"{recipe.fp16_problem}. Use bf16.")
+    recipe._dtype = dtype
     if facts.get("step") != step:
         facts = {"step": step}
         try:
@@ -227,7 +299,7 @@ def export_run(
         except UserError as error:
             notice(f"The export has no measures for step {step}. {error}")
     with explaining_disk_errors():
-        write_export(recipe, recipe.config, facts)
+        write_export(recipe, recipe.config, facts | ({"stored as": dtype} if dtype else {}))
         if of_the_run:
             write_json(run / "summary.json", facts | of_the_run)
     return run / "export"
@@ -244,6 +316,12 @@ def exported(kind: type[Recipe[Any]], run: Path, device: str = "auto") -> Iterat
         with TemporaryDirectory() as scratch:
             kind.load(run, device=device).export(Path(scratch))
             yield Path(scratch)
+
+
+def _label(export: Path) -> dict[str, Any]:
+    """An export's trainlib.json, with what earlier releases left out of it."""
+    label = read_json(export / "trainlib.json") if (export / "trainlib.json").exists() else {}
+    return {"began": label.get("format_version", FORMAT_VERSION), "config": {}} | label
 
 
 def recipe_name(run: Path) -> str:

@@ -53,7 +53,9 @@ def _stored_values(config: TrainConfig) -> dict[str, Any]:
     return config.to_dict() | {name: str(path) for name, path in config._local_paths().items()}
 
 
-def write_record(config: TrainConfig, data: str, in_effect: dict[str, Any] | None = None) -> None:
+def write_record(
+    config: TrainConfig, data: str, in_effect: dict[str, Any] | None = None, held_out: str = ""
+) -> None:
     """Write config.json. `data` is the examples' fingerprint; `in_effect` overrules settings."""
     names = ("trainlib", "torch", "transformers", "accelerate", "diffusers", "bitsandbytes")
     record = {
@@ -64,6 +66,7 @@ def write_record(config: TrainConfig, data: str, in_effect: dict[str, Any] | Non
         "given": sorted(name for name in config.options() if config.was_given(name)),
         "in_effect": in_effect or {},
         "data": data,
+        "held_out": held_out,  # the fingerprint of those examples alone
         "versions": {name: d.version for name in names for d in distributions(name=name)},
     }
     write_json(Path(config.save_dir) / "config.json", record)

@@ -4,10 +4,10 @@
 __all__ = ['ChatConfig', 'ChatRecipe']
 
 # %% ../../nbs/recipes/chat.ipynb #c6a63ad8
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -19,7 +19,7 @@ from ..core.errors import UserError, notice
 from ..core.files import read_json
 from ..core.hardware import is_modern_gpu, pick_device
 from ..core.losses import IGNORE, Loss, token_loss
-from ..core.recipe import Recipe
+from ..core.recipe import Recipe, _label
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
 from ..data._opening import USUAL, Reading
@@ -30,12 +30,13 @@ from ..data.tokenizers import _rows_needed, load_tokenizer
 from ..families.chat._first_format import format_for
 from ..families.chat._marker_rows import MarkerRows, never_ends
 from ..families.chat._packing import Packs, check_packable, packed_loss
+from ..families.chat._replying import Replier
 from ..families.chat._selection import SUFFIXES, ChatFields, Selector, base_format, survey
+from ..families.chat._talking import Conversation, opening, question
 from trainlib.families.chat.causal import (
     _can_pack,
     _packed_loss,
     _stop_at,
-    continue_prompts,
     last_logits,
     load_causal,
     positions_of,
@@ -52,7 +53,7 @@ from trainlib.families.chat.dora import (
     shared_parts,
 )
 from ..families.chat.prepare import DEFAULT_BASE, _save_base, find_base
-from ..models.sampling import Sampling, seeded
+from ..models.sampling import Sampling
 
 # %% ../../nbs/recipes/chat.ipynb #b8db692e
 _QUICK = {"schedule": "linear", "warmup_share": 0.05, "lr": 1e-3}
@@ -151,21 +152,8 @@ class ChatConfig(ChatFields):
         return AdapterSettings(self.rank, self.alpha, self.dora, self.dropout)
 
 # %% ../../nbs/recipes/chat.ipynb #aae9644a
-def _replies(
-    model: Any,
-    chat: ChatFormat,
-    prompts: Sequence[list[int]],
-    count: int,
-    how: Sampling,
-    seed: int | None = None,
-) -> list[str]:
-    rows = continue_prompts(model, prompts, count, how, seeded(seed), len(chat.tokenizer))
-    return [chat._words(row) for row in rows]
-
-
 def _prompt(chat: ChatFormat, text: str, system: str | None = None) -> list[int]:
-    opening = [] if system is None else [{"role": "system", "content": system.strip()}]
-    return chat._prompt([*opening, {"role": "user", "content": tidy(text, USUAL)}])
+    return chat._prompt([*opening(system), {"role": "user", "content": tidy(text, USUAL)}])
 
 # %% ../../nbs/recipes/chat.ipynb #9b0e733e
 _LOADING_CODE = """\
@@ -186,6 +174,7 @@ class ChatRecipe(Recipe[ChatConfig]):
     unit = "reply tokens"
     config_class = ChatConfig
     loading_code = _LOADING_CODE
+    _for_an_export: ClassVar = {"full_finetune": True, "load_in_4bit": False, "packing": False}
     description = (
         "A chat model for transformers, with any adapters merged in, its tokenizer and its chat "
         "template. If there is an `adapter/`, it has them alone, for peft."
@@ -278,6 +267,9 @@ class ChatRecipe(Recipe[ChatConfig]):
             notice(f"Skipped {len(selector.reasons)}, such as {selector.reasons[0]}.")
         return examples
 
+    def _load_export(self) -> None:
+        """Nothing is left to load: the export is the base."""
+
     def initialize(self) -> None:
         """Nothing is left to load: `__init__` has the base, and new adapters change nothing."""
         config = self.config
@@ -303,7 +295,7 @@ class ChatRecipe(Recipe[ChatConfig]):
     def answer(self, questions: Sequence[str], max_new_tokens: int = 40) -> list[str]:
         """The greedy reply to each question."""
         prompts = [_prompt(self.chat, question) for question in questions]
-        return _replies(self.model, self.chat, prompts, max_new_tokens, Sampling(0))
+        return Replier(self.model, self.chat).replies(prompts, max_new_tokens, Sampling(0))
 
     def recite(self, examples: Conversations, most: int = 100) -> list[tuple[str, str]]:
         """For the first `most` conversations, the first reply and the model's greedy one."""
@@ -313,9 +305,28 @@ class ChatRecipe(Recipe[ChatConfig]):
         pairs: list[tuple[str, str]] = []
         for start in range(0, len(exchanges), 20):
             prompts, wanted = zip(*exchanges[start : start + 20], strict=True)
-            written = _replies(self.model, self.chat, prompts, len(wanted[-1]) + 8, Sampling(0))
+            written = Replier(self.model, self.chat).replies(
+                prompts, len(wanted[-1]) + 8, Sampling(0)
+            )
             pairs += zip(map(self.chat._words, wanted), written, strict=True)
         return pairs
+
+    def _predictions(self, examples: Any, folder: Path) -> Iterator[dict[str, Any]]:
+        """For each conversation, its last reply and the model's greedy one."""
+        for start in range(0, len(examples), 256):
+            prompts, wanted = zip(
+                *map(examples._last_exchange, range(start, min(start + 256, len(examples)))),
+                strict=True,
+            )
+            written = Replier(self.model, self.chat).replies(
+                prompts, max(map(len, wanted)) + 16, Sampling(0)
+            )
+            for prompt, target, reply in zip(prompts, wanted, written, strict=True):
+                yield {
+                    "input": self.chat._question(prompt),
+                    "target": self.chat._words(target),
+                    "prediction": reply,
+                }
 
     def preview(self, stem: Path) -> list[Path]:
         prompt, file = self.config.preview_prompt, stem.with_suffix(".txt")
@@ -351,12 +362,20 @@ class ChatRecipe(Recipe[ChatConfig]):
         device: str = "auto",
     ) -> str:
         """The reply to `prompt`, after the `system` message if there is one."""
-        if not prompt.strip():
-            raise UserError("A chat model needs something to reply to. Give a prompt.")
-        how, place = Sampling(temperature, top_k, top_p), pick_device(device)
+        return cls._generate_once(locals())
+
+    @classmethod
+    def _open(cls, export: Path, device: str) -> Replier:
+        place = pick_device(device)
         model = load_causal(export, place, is_modern_gpu(place))
-        label = read_json(export / "trainlib.json") if (export / "trainlib.json").exists() else {}
-        chat = format_for(
-            load_tokenizer(export), label.get("began", label.get("format_version", 3))
-        )
-        return _replies(model, chat, [_prompt(chat, prompt, system)], max_new_tokens, how, seed)[0]
+        return Replier(model, format_for(load_tokenizer(export), _label(export)["began"]))
+
+    @classmethod
+    def _generate(cls, opened: Replier, prompts: Sequence[str], options: Any) -> list[str]:
+        asked = [
+            opened.chat._prompt([*opening(options.system), question(text)]) for text in prompts
+        ]
+        how = Sampling(options.temperature, options.top_k, options.top_p)
+        return opened.replies(asked, options.max_new_tokens, how, options.seeds)
+
+    _converse = Conversation

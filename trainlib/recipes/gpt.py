@@ -5,6 +5,7 @@ __all__ = ['GPTConfig', 'GPTRecipe']
 
 # %% ../../nbs/recipes/gpt.ipynb #ba6283c0
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,11 +28,10 @@ from ..data.text import tokenizer_from_text
 from ..data.tokenizers import _rows_needed, load_tokenizer
 from ..families.gpt.balance import balance, revive
 from ..families.gpt.head import HeadLoss
-from ..families.gpt.model import GPT, GPTShape, _with_cache
+from ..families.gpt.model import GPT, GPTShape, _stepper
 from ..families.gpt.qwen import load_into, save_gpt, shape_of
 from ..models.experts import MixtureOfExperts
-from ..models.sampling import Sampling, _NextLogits
-from ._text import TextRecipe, write
+from ._text import TextRecipe, Writer
 
 # %% ../../nbs/recipes/gpt.ipynb #51692f1a
 _QUICK = {"optimizer": "muon", "schedule": "linear", "warmup_steps": 40, "export_weights": "best"}
@@ -200,7 +200,11 @@ class GPTRecipe(TextRecipe[GPTConfig]):
 
     def __init__(self, config: GPTConfig, assets: Path) -> None:
         super().__init__(config, assets)
-        shape = GPTShape(**read_json(assets / "shape.json"))
+        shape = (
+            shape_of(assets)
+            if (assets / "config.json").exists()
+            else GPTShape(**read_json(assets / "shape.json"))
+        )
         self.model, self.head_loss = GPT(shape, config.dropout), HeadLoss()
         self.tokenizer, self._window = load_tokenizer(assets), shape.max_seq_len
         self.revived = 0
@@ -289,8 +293,18 @@ class GPTRecipe(TextRecipe[GPTConfig]):
         unused += ["balance_weight", "revive_every", "revive_below"] * (shape.n_experts == 1)
         return super()._in_effect() | asdict(shape) | dict.fromkeys(unused)
 
-    def _next_logits(self) -> _NextLogits:
-        return _with_cache(self.model)
+    def _writer(self) -> Writer:
+        return Writer(partial(_stepper, self.model), self.tokenizer, self._window)
+
+    @classmethod
+    def _open(cls, export: Path, device: str) -> Writer:
+        model = GPT(shape_of(export)).eval()
+        load_into(model, export)
+        model.to(pick_device(device))
+        return Writer(partial(_stepper, model), load_tokenizer(export), model.shape.max_seq_len)
+
+    def _load_export(self) -> None:
+        load_into(self.model, self.assets)
 
     def write_export(self, folder: Path) -> None:
         save_gpt(self.model, self.tokenizer, folder)
@@ -308,7 +322,4 @@ class GPTRecipe(TextRecipe[GPTConfig]):
         device: str = "auto",
     ) -> str:
         """The prompt and its continuation."""
-        how, model = Sampling(temperature, top_k, top_p), GPT(shape_of(export)).eval()
-        load_into(model, export)
-        model.to(pick_device(device))
-        return write(_with_cache(model), load_tokenizer(export), prompt, max_new_tokens, how, seed)
+        return cls._generate_once(locals())

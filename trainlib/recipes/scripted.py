@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
@@ -36,8 +37,7 @@ from trainlib.families.scripted.portable import (
     gpt2_shape,
     save_with_code,
 )
-from ..models.sampling import Sampling, _NextLogits
-from ._text import TextRecipe, write
+from ._text import TextRecipe, Writer
 
 # %% ../../nbs/recipes/scripted.ipynb #58f98915
 _DISTILGPT2 = {
@@ -185,13 +185,18 @@ def _make_file(config: ScriptedConfig, assets: Path) -> Path:
     return save_with_code(model, assets / "model", config.file_format)
 
 # %% ../../nbs/recipes/scripted.ipynb #664bd5a1
-def _without_cache(model: ModelFile, length: int, takes_shorter: bool) -> _NextLogits:
-    def next_logits(ids: list[int]) -> Tensor:
-        window = ids[-length:]
-        filler = [] if takes_shorter else [0] * (length - len(window))
-        return model(torch.tensor([window + filler], device=model.device))[0, len(window) - 1]
+def _writer(model: ModelFile, tokenizer: Any, facts: dict[str, Any]) -> Writer:
+    length = facts["max_seq_len"]
 
-    return next_logits
+    def next_logits(ids: Tensor, kept: list[int]) -> Tensor:
+        window = ids[:, -length:].to(model.device)
+        filled = window if facts["takes_shorter"] else F.pad(window, (0, length - window.size(1)))
+        rows = max(2**24 // (filled.size(1) * facts["vocab_size"]), 1)  # it scores every position
+        return torch.cat(
+            [model(some)[:, window.size(1) - 1].clone() for some in filled.split(rows)]
+        )
+
+    return Writer(lambda: next_logits, tokenizer, length)
 
 # %% ../../nbs/recipes/scripted.ipynb #58406ffb
 _LOADING_CODE = """\
@@ -226,6 +231,7 @@ class ScriptedRecipe(TextRecipe[ScriptedConfig]):
     config: ScriptedConfig
     fsdp_problem = "a model from a TorchScript or torch.export file"
     config_class = ScriptedConfig
+    _weight_files = ()  # its code may depend on their type
     description = (
         "A language model with its code, in `model.pt` (TorchScript) or `model.pt2` "
         "(torch.export), with its tokenizer and, in `model.json`, the length of its window. "
@@ -289,8 +295,18 @@ class ScriptedRecipe(TextRecipe[ScriptedConfig]):
         unused += ["dropout"] * (config.file_format != "scripted")
         return super()._in_effect() | dict.fromkeys(unused)
 
-    def _next_logits(self) -> _NextLogits:
-        return _without_cache(self.model, self._window, self.facts["takes_shorter"])
+    def _writer(self) -> Writer:
+        return _writer(self.model, self.tokenizer, self.facts)
+
+    @classmethod
+    def _open(cls, export: Path, device: str) -> Writer:
+        facts = read_json(export / "model.json")
+        return _writer(
+            ModelFile(export / facts["file"], pick_device(device)), load_tokenizer(export), facts
+        )
+
+    def _load_export(self) -> None:
+        """Nothing is left to load: the file brings its weights."""
 
     def write_export(self, folder: Path) -> None:
         self.model.save(folder / self.facts["file"])
@@ -310,7 +326,4 @@ class ScriptedRecipe(TextRecipe[ScriptedConfig]):
         device: str = "auto",
     ) -> str:
         """The prompt and its continuation."""
-        how, facts = Sampling(temperature, top_k, top_p), read_json(export / "model.json")
-        model = ModelFile(export / facts["file"], pick_device(device))
-        reader = _without_cache(model, facts["max_seq_len"], facts["takes_shorter"])
-        return write(reader, load_tokenizer(export), prompt, max_new_tokens, how, seed)
+        return cls._generate_once(locals())

@@ -5,7 +5,7 @@ __all__ = ['Seq2SeqConfig', 'Seq2SeqRecipe']
 
 # %% ../../nbs/recipes/seq2seq.ipynb #2d55c2d1
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
@@ -27,7 +27,8 @@ from ..core.runs import _copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
 from ..core.weights import load_weights
-from ..data._opening import TABLES, Reading
+from ..data._opening import TABLES, USUAL, Reading
+from ..data._rows import tidy
 from ..data._sources import Data, find_data, held_out_files, sampled
 from ..data._split import Split
 from ..data.reading import existing, files_in, report_skipped, sample_path
@@ -300,7 +301,20 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
     def measure(self, sums: Sums, examples: Examples, indices: Indices) -> dict[str, float]:
         assert isinstance(examples, Pairs)
         rows = examples.texts.table[indices.tolist()]
-        return score_answers(self.answers(rows["text"]), rows["target"])
+        return score_answers(self._remembered_answers(rows["text"]), rows["target"])
+
+    def _remembered_answers(self, texts: list[str]) -> list[str]:
+        known = {} if self._memo is None else self._memo
+        if new := [text for text in texts if text not in known]:
+            known.update(zip(new, self.answers(new), strict=True))
+        return [known[text] for text in texts]
+
+    def _predictions(self, examples: Any, folder: Path) -> Iterator[dict[str, Any]]:
+        for rows in examples.texts.table.iter(1024):
+            for row in zip(
+                rows["text"], rows["target"], self._remembered_answers(rows["text"]), strict=True
+            ):
+                yield dict(zip(("input", "target", "prediction"), row, strict=True))
 
     def preview(self, stem: Path) -> list[Path]:
         rows = read_json(self.assets / "previews.json")
@@ -385,6 +399,9 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
             weights = {name: weight for name, weight in base.state_dict().items() if name in mine}
             load_weights(mine, weights, self.config.base_model)
 
+    def _load_export(self) -> None:
+        self.model = load_model(self.assets)
+
     def _in_effect(self) -> dict[str, Any]:
         config = self.config
         unused = ["new_tokens"] * (not config.extend_vocabulary and not config.from_config)
@@ -425,17 +442,33 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
         device: str = "auto",
     ) -> str:
         """The model's answer to `prompt`, which gets the run's prefix."""
-        if not prompt.strip():
-            raise UserError("This model rewrites a text. Give one as the prompt.")
+        return cls._generate_once(locals())
+
+    @classmethod
+    def _open(cls, export: Path, device: str) -> tuple[Any, Any, PairFormat]:
         form = PairFormat(**read_json(export / "seq2seq.json")["format"])
-        model, tokenizer = load_model(export).to(pick_device(device)), load_tokenizer(export)
-        sources, [cut] = form.sources(tokenizer, [prompt.strip()])
-        if cut:
+        return load_model(export).to(pick_device(device)), load_tokenizer(export), form
+
+    @classmethod
+    def _generate(cls, opened: Any, prompts: Sequence[str], options: Any) -> list[str]:
+        if not all(map(str.strip, prompts)):
+            raise UserError("This model rewrites a text. Give one as the prompt.")
+        model, tokenizer, form = opened
+        sources, cut = form.sources(tokenizer, [tidy(prompt, USUAL) for prompt in prompts])
+        if any(cut):
             notice(f"Only the first {form.max_source_len} tokens of the prompt are read.")
-        most = min(max_new_tokens or model.generation_config.max_new_tokens, form.max_target_len)
-        options: dict[str, Any] = {"num_beams": num_beams, "max_new_tokens": most}
-        if temperature:
-            options |= {"do_sample": True, "temperature": float(temperature)}
-        with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
-            torch.manual_seed(seeded(seed).initial_seed())
-            return write_answers(model, tokenizer, sources, **options)[0]
+        most = min(
+            options.max_new_tokens or model.generation_config.max_new_tokens, form.max_target_len
+        )
+        settings: dict[str, Any] = {"num_beams": options.num_beams, "max_new_tokens": most}
+        if not options.temperature:
+            return write_answers(model, tokenizer, sources, **settings)
+        settings |= {"do_sample": True, "temperature": float(options.temperature)}
+        answers = []
+        for source, seed in zip(
+            sources, options.seeds, strict=True
+        ):  # a batch would share one seed
+            with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+                torch.manual_seed(seeded(seed).initial_seed())
+                answers += write_answers(model, tokenizer, [source], **settings)
+        return answers

@@ -6,7 +6,7 @@ __all__ = ['causal_config', 'load_causal', 'positions_of', 'last_logits', 'conti
 # %% ../../../nbs/families/chat/causal.ipynb #f4c1e187
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -161,23 +161,40 @@ def continue_prompts(
     vocab_size: int | None = None,
 ) -> list[list[int]]:
     """Up to `count` tokens after each prompt, all below `vocab_size`, without the end token."""
-    width, ends = max(map(len, prompts)), model.generation_config.eos_token_id
-    ends, room = ends if isinstance(ends, list) else [ends], positions_of(model) - width
-    if room < 1:
+    with standing_still(model):
+        return _with_generate(
+            model, prompts, count, lambda scores: sampling.choose(scores[:, :vocab_size], random)
+        )
+
+
+def _ends(model: Any) -> list[int]:
+    ends = model.generation_config.eos_token_id
+    return ends if isinstance(ends, list) else [ends]
+
+
+def _room(model: Any, width: int) -> int:
+    """The tokens that the model can add to a prompt of `width`."""
+    if width >= positions_of(model):
         raise UserError(
             f"The prompt has {width} tokens, but the model reads {positions_of(model)}. Shorten it."
         )
+    return positions_of(model) - width
+
+
+def _with_generate(
+    model: Any, prompts: Sequence[list[int]], count: int, pick: Callable[[Tensor], Tensor]
+) -> list[list[int]]:
+    width, ends = max(map(len, prompts)), _ends(model)
 
     def choose(_: Tensor, scores: Tensor) -> Tensor:
-        chosen = sampling.choose(scores[:, :vocab_size], random)
-        return torch.full_like(scores, -math.inf).scatter(1, chosen[:, None], 0.0)
+        return torch.full_like(scores, -math.inf).scatter(1, pick(scores)[:, None], 0.0)
 
     padded = torch.tensor([[-1] * (width - len(ids)) + ids for ids in prompts], device=model.device)
-    with standing_still(model), _only_stopping(model, ends):
+    with _only_stopping(model, ends):
         rows = model.generate(
             input_ids=padded.clamp_min(0),
             attention_mask=(padded >= 0).long(),
-            max_new_tokens=min(count, room),
+            max_new_tokens=min(count, _room(model, width)),
             logits_processor=[choose],
         )[:, width:].tolist()
     return [row[: next((n for n, t in enumerate(row) if t in ends), None)] for row in rows]

@@ -199,6 +199,22 @@ class ChatFormat:
     def _ends_replies(self) -> bool:
         return self.markers[self.end] in self._around_a_reply[1]
 
+    def _may_change(self, ids: Sequence[int]) -> bool:
+        """Whether an unfinished reply ends inside a character, the header or a possible indent."""
+        text, head = (
+            self.tokenizer.decode(ids, clean_up_tokenization_spaces=False),
+            self._around_a_reply[0],
+        )
+        undecided = re.fullmatch(r"\s*?(?<! ) {2,3}\S[^\n]*\s*", text.removeprefix(head))
+        return text.endswith("\ufffd") or head.startswith(text) or bool(undecided)
+
+    def _question(self, prompt: Sequence[int]) -> str:
+        """The last thing that the user said in a prompt, or else all of the prompt."""
+        text = self.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
+        *_, between, closing = self._frame(("user", "assistant", "user"), True)
+        opener = between.rpartition(self.markers[self.end])[2].lstrip()
+        return text.removesuffix(closing).rpartition(opener)[2] if opener else text
+
     def _words(self, ids: Sequence[int]) -> str:
         """A generated reply as text, without the template's header and the space around it."""
         text, (head, tail) = (

@@ -70,6 +70,14 @@ class Conversations(Examples):
             return (digest.tobytes() for digest in self.table[:, 4])
         return (self.tokens[start:stop].tobytes() for start, stop in self.table[:, :2])
 
+    def _last_exchange(self, index: int) -> tuple[list[int], list[int]]:
+        start, stop = self.table[index, :2]
+        ids, before = (
+            self.tokens[start:stop].tolist(),
+            np.flatnonzero(~self.is_target[start:stop])[-1] + 1,
+        )
+        return ids[:before], ids[before:-1]
+
     def first_exchange(self, index: int) -> tuple[list[int], list[int]]:
         """The tokens before a conversation's first reply, and that reply without its end token."""
         start, stop, before = self.table[index, :3]

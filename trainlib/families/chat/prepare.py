@@ -116,6 +116,8 @@ def _save_base(config: RecipeConfig, shape: Any, chat: ChatFormat, assets: Path)
 
 def find_base(assets: Path) -> str:
     """The folder or Hub name of a run's base, which must be as it was."""
+    if (assets / "config.json").exists():  # an export, which is a whole model
+        return str(assets)
     if (assets / "base").exists():
         return str((assets / "base").resolve())
     noted = read_json(assets / "base.json")

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core.errors import UserError
+from ...models._decoding import Stepper
 from ...models.attention import KVCache, RMSNorm, Rotation, SelfAttention, rotation
 from ...models.experts import FeedForward, MixtureOfExperts, Routing
 from ...models.sampling import Sampling, _NextLogits, _write_tokens
@@ -98,15 +99,25 @@ class GPT(nn.Module):
 # %% ../../../nbs/families/gpt/model.ipynb #586ba272
 def _with_cache(model: GPT) -> _NextLogits:
     """For one growing text: after the first call, only its newest token is run."""
+    step = _stepper(model)
+    return lambda ids: step(torch.tensor([ids]), [0])[0]
+
+
+def _stepper(model: GPT) -> Stepper:
+    """As `_with_cache`, for several texts of one length."""
     limit, device = model.shape.max_seq_len, model.embedding.weight.device
     caches: list[KVCache] = []
 
-    def next_logits(ids: list[int]) -> Tensor:
-        fresh = ids[-1:]
+    def next_logits(ids: Tensor, kept: list[int]) -> Tensor:
+        fresh = ids[:, -1:]
         if not caches or caches[0].length == limit:
-            fresh = ids[-(max(limit // 2, 1) if caches else limit) :]
+            fresh = ids[:, -(max(limit // 2, 1) if caches else limit) :]
             caches[:] = [KVCache() for _ in model.blocks]
-        return model(torch.tensor([fresh], device=device), caches)[0, -1]
+        for cache in caches:
+            if cache.held and len(kept) < len(cache.held[0]):
+                cache.held = cache.held[0][kept], cache.held[1][kept]
+        features, _ = model.features(fresh.to(device), caches)
+        return F.linear(features[:, -1], model.embedding.weight)
 
     return next_logits
 
