@@ -303,6 +303,7 @@ TALK = [("good morning", "bob"), ("good night", "ann"), ("hello", "bob"), ("see 
         ("", '"c{0}|{2}|{1}"'),
         ("", '"c{0}"|"{1}"|"{2}"'),
         ("audio_file|text|speaker_name\n", "wavs/c{0}.ogg|{1}|{2}"),
+        ("My clips, 2025\n\naudio_file|text|speaker\n", "c{0}|{1}|{2}"),
         ("Speaker|Text|ID|remark\n", "{2}|{1}|c{0}|fine"),
     ],
 )
@@ -337,6 +338,13 @@ def test_a_list_too_short_to_tell_asks_for_its_columns(listed, line, text, speak
 )
 def test_headers_spellings_and_quotation_marks(listed, table, texts):
     assert listed(table) == [(text, "default") for text in texts]
+
+
+def test_a_table_with_no_header_is_read_by_its_columns_numbers(listed):
+    table = "\n".join(f"{speaker}\tc{n}\t{text}" for n, (text, speaker) in enumerate(TALK))
+    with pytest.raises(UserError, match="with no header to their numbers"):
+        listed(table)
+    assert listed(table, speaker_column="1", audio_column="2", text_column="3") == TALK
 
 
 def test_encoding_reaches_every_text_file(listed, tmp_path):
@@ -461,7 +469,11 @@ def untidy(folder):
     [
         ("tts", untidy, {}),
         ("tts", untidy, {"joined_examples": 50, "max_joined_words": 3}),
-        ("tts", lambda folder: small.shards(folder, [*range(4, 20), 4, 5, 6, 7, 8]), {"max_frames": 17}),
+        (
+            "tts",
+            lambda folder: small.shards(folder, [*range(4, 20), 4, 5, 6, 7, 8]),
+            {"max_frames": 17},
+        ),
         ("voice", untidy, {}),
     ],
 )

@@ -19,7 +19,9 @@ _CLIPS = """file_name audio path audio_file audio_path audio_filepath wav_filena
 filename"""
 _TEXTS = "text sentence transcription transcript normalized_text text_normalized"
 _SPEAKERS = "speaker speaker_id speaker_name client_id"
-REMEDY = "Set audio_column and text_column to the names of your own."
+REMEDY = (
+    "Set audio_column and text_column to the columns' names, or with no header to their numbers."
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
 
-from ...core.errors import UserError
+from ...core.errors import UserError, notice
 from ...data._csv import key, unquoted
 from ...data._opening import Reading
 from ...data._rows import NoSuchColumns
@@ -19,7 +19,10 @@ from ._columns import REMEDY, ClipFields, Columns, first_of, names_speakers
 # %% ../../../nbs/families/speech/pipes.ipynb #cells
 def has_bars(table: Path, how: Reading) -> bool:
     with open_text(table, how) as file:
-        return bool(re.match(r"\s*[^,;\t{|\n]+\|", file.read(1 << 14)))
+        top = file.read(1 << 14).lstrip().split("\n")[:20]
+    barred = [line for line in top if re.match(r"[^,;\t{|]+\|", line)]
+    below_a_title = (_header(_cells(line, how), ClipFields()) for line in barred if how.corrected)
+    return top[0] in barred or any(below_a_title)
 
 
 def _cells(line: str, how: Reading) -> list[str]:
@@ -78,9 +81,8 @@ def _header(cells: Sequence[str], config: ClipFields) -> tuple[list[str], Column
     known = {*usual.clip, *(key(name) for name in wanted.clip if not name.isdigit())}
     texts = {*usual.text, *(key(name) for name in wanted.text if not name.isdigit())}
     # A clip may well be called "audio" or "file", but hardly says "text" too.
-    if (texts & set(names) and (known | {"id", "name"}) & set(names)) or (
-        "_" in names[0] and names[0] in known
-    ):
+    has_both = texts & set(names) and (known | {"id", "name"}) & set(names)
+    if has_both or ("_" in names[0] and names[0] in known):
         return names, wanted._replace(clip=wanted.clip + ["id", "name"] * (not config.audio_column))
     return None
 
@@ -90,6 +92,10 @@ def bar_rows(table: Path, how: Reading, config: ClipFields) -> Iterator[tuple[in
     lines = ((number, _cells(line, how)) for number, line in numbered_lines(table, how))
     if not (rows := [(number, cells) for number, cells in lines if any(cells)]):
         return
+    start = next((n for n, row in enumerate(rows[:20]) if _header(row[1], config)), 0)
+    if start and how.corrected:
+        notice(f"{table.name}: ignoring what stands above the header on line {rows[start][0]}.")
+        del rows[:start]
     (line, first), width, clip = rows[0], 3, 0
     place = f"{table}, line {line}"
     text: int | None
