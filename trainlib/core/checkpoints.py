@@ -84,15 +84,18 @@ class Checkpoints:
 
     def _best(self, up_to: float = math.inf, warn: bool = False) -> int:
         ranks = {step: self._rank(step) for step in self._present() if step <= up_to}
-        # Of equal scores the first is best, and of those with none, the newest.
-        order = sorted(ranks, key=lambda s: (ranks[s], s if math.isfinite(ranks[s]) else -s))
+        # Of equals the newest is best, but early stopping counts from the first.
+        first = bool(ranks and self._settings().get("patience"))
+        order = sorted(ranks, key=lambda s: (ranks[s], s if first and ranks[s] < math.inf else -s))
         return self._first_whole(order, warn)
+
+    def _settings(self) -> dict[str, Any]:
+        record = self.root.parent / "config.json"
+        return read_json(record).get("config", {}) if record.exists() else {}
 
     def _rank(self, step: int) -> float:
         """The step's measure that the run's `best_by` names, such that lower is better."""
-        record = self.root.parent / "config.json"
-        settings = read_json(record).get("config", {}) if record.exists() else {}
-        return _ranked(settings.get("best_by", TrainConfig.best_by), self._measures(step))
+        return _ranked(self._settings().get("best_by", TrainConfig.best_by), self._measures(step))
 
     def _measures(self, step: int) -> dict[str, float]:
         try:
