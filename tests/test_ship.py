@@ -31,7 +31,7 @@ AWKWARD = "It's  3.14159 or 2024\n\n\tкто-то 删除 🙂 I'LL   x=y;\r\n  e
 def test_an_export_in_bf16_is_half_the_size_and_still_works(name, own, tmp_path):
     _, run = own
     before = api.evaluate(run)["val_loss"]
-    [file] = [*run.glob("export/model.safetensors"), *run.glob("export/unet/*.safetensors")]
+    [file] = [*run.glob("export/model.safetensors"), *run.glob("export/unet/*model.safetensors")]
     size = file.stat().st_size
     api.export(run, dtype="bf16")
     assert {w.dtype for w in load_file(file).values() if w.is_floating_point()} == {torch.bfloat16}
@@ -100,7 +100,7 @@ def make_run(case, folder, play):
         ]
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
         rope = LLAMA_3 if case == "llama" else {"rope_type": "default", "rope_theta": 1e6}
-        save_base(
+        model = save_base(
             folder / "base",
             tokenizer,
             case,
@@ -108,6 +108,10 @@ def make_run(case, folder, play):
             head_dim=16,
             rope_parameters=rope,
         )
+        # llama.cpp's server refuses to send broken UTF-8, which random weights would write.
+        broken = [not tokenizer.decode(n).isascii() for n in range(len(tokenizer))]
+        model.lm_head.weight.data[torch.tensor(broken)] = 0
+        model.save_pretrained(folder / "base")
         tune(folder, SKY)
     return folder / "run"
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from ._outputs import check_out
 from ._prompts import json_line
@@ -159,7 +160,7 @@ def judge(
     )
     found = with_intervals(recipe, examples, hardware)
     if out:
-        with judging(recipe, hardware):
+        with torch.no_grad(), hardware.keeping_randomness():
             rows = recipe._predictions(examples, out.with_name(f"{out.stem}_files"))
             write_text(out, "".join(json_line(row) + "\n" for row in rows))
     return step | found

@@ -85,11 +85,11 @@ class Model:
             ]
 
     def _file(self, prompt: str, options: dict[str, Any], out: Path, index: int) -> str:
-        numbered = getattr(self._kind, "_numbered", None)
-        for file in numbered(out, options["count"]) if numbered else [out]:
-            check_out(
-                file, self._kind, self._run, [v for name, v in options.items() if name != "out"]
-            )
+        named = [value for name, value in options.items() if name != "out"]
+        check_out(out, self._kind, self._run, named)
+        if hasattr(self._kind, "_numbered"):
+            for file in self._kind._numbered(out, options["count"]):
+                check_out(file, self._kind, self._run, named)
         out_as = checked(self._kind, {"out": out})
         return self._texts([prompt], options | out_as, index * options.get("count", 1))[0]
 

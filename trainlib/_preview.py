@@ -98,7 +98,7 @@ def _marked(example: Stretches, colour: bool) -> str:
 def _lines(
     survey: Survey, totals: dict[str, Any], config: RecipeConfig, colour: bool
 ) -> Iterator[str]:
-    about = "about " * totals["sampled"]
+    about, epochs = "about " * totals["sampled"], float(f"{totals['epochs']:.3g}")
     if survey.files:
         yield from ("Files", *_file_lines(survey.files), "")
     if about:
@@ -125,7 +125,7 @@ def _lines(
     yield from (f"  {note}" for note in survey.notes)
     yield (
         f"The run: {about}{totals['updates']:,} updates, batch size {config.examples_per_update}, "
-        f"{about}{totals['epochs']:.3g} epochs."
+        f"{about}{epochs:,g} epochs."
     )
     if survey.examples:
         key = _marked([("this is in the loss", True)], colour).strip()

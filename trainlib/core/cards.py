@@ -7,12 +7,13 @@ __all__ = ['write_card']
 import json
 import re
 from collections.abc import Mapping
+from importlib.metadata import version
 from inspect import cleandoc
 from pathlib import Path
 from typing import Any
 
 from .config import TrainConfig
-from .files import write_text
+from .files import read_json, write_text
 from .task import Task
 
 # %% ../../nbs/core/cards.ipynb #b158fcb9
@@ -63,6 +64,17 @@ folder = "export"  # the folder that holds this file
 """
 
 
+def _versions(folder: Path) -> str:
+    """Which releases of transformers or diffusers open the export."""
+    if (folder / "model_index.json").exists():
+        return f" It needs transformers 5, and was written by diffusers {version('diffusers')}."
+    if not (folder / "config.json").exists():
+        return ""
+    if read_json(folder / "config.json").get("model_type") in ("llama", "qwen3", "qwen3_moe", "t5"):
+        return " It opens with transformers 4.57 or later."
+    return f" It needs transformers {version('transformers')} or later, which wrote it."
+
+
 def write_card(
     folder: Path,
     task: Task,
@@ -84,7 +96,7 @@ def write_card(
     shown = {name: f"{v:.4g}" if isinstance(v, float) else v for name, v in facts.items()}
     card = _CARD.format(
         title=f"A model from trainlib's `{recipe}` recipe" if recipe else "A model from trainlib",
-        description=task.description,
+        description=task.description + _versions(folder),
         data=_data(values),
         measures="\n".join(f"| `{name}` | {value} |" for name, value in shown.items()),
         settings="\n    ".join(settings or ["none"]),

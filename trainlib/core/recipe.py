@@ -267,6 +267,15 @@ def _examples_to_judge(recipe: Recipe[Any], data_path: str | Path | None) -> Exa
     return examples
 
 
+def _prediction_row(asked: Any, folder: Path, index: int, suffix: str) -> dict[str, Any]:
+    """For a recipe that makes files: their names, from the folder that holds `folder`."""
+    folder.mkdir(exist_ok=True)
+    names = {
+        part: f"{folder.name}/{index + 1:06d}_{part}{suffix}" for part in ("target", "prediction")
+    }
+    return {"input": asked, **names}
+
+
 def evaluate_recipe(recipe: Recipe[Any], data_path: str | Path | None = None) -> dict[str, float]:
     """The measures of a loaded recipe, on the examples at `data_path` or on its held-out ones."""
     config, examples = recipe.config.replace(compile=False), _examples_to_judge(recipe, data_path)

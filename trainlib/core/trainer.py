@@ -186,7 +186,8 @@ def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
         hardware.wait()
         if hardware.is_main:
             take_over(run.resolve(), step, folder)
-            write_record(config, data, overruled(training))
+            held_out = training.val.fingerprint if training.val else ""
+            write_record(config, data, overruled(training), held_out)
             training._folder_id = folder.stat()
         with _reporting(training, watchers):
             _loop(training, config.max_skipped)

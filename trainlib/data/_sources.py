@@ -124,7 +124,6 @@ class Data:
     unread: dict[Path, str] = field(
         default_factory=dict
     )  # the roles of the files that a sample passes over
-    of_a_hub_sample: bool = False
 
     @property
     def scale(self) -> tuple[float, float]:
@@ -256,8 +255,7 @@ def find_data(
         for f in files
         if f.resolve() not in real
     }
-    few = bool(config._sample) and is_hub_name(path)
-    return Data(root, tuple(train), held, left_out, Reading.of(config), of_a_hub_sample=few)
+    return Data(root, tuple(train), held, left_out, Reading.of(config))
 
 # %% ../../nbs/data/sources.ipynb #f607c090
 def sampled(data: Data, budget: int | None) -> Data:

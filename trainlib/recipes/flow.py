@@ -5,6 +5,8 @@ __all__ = ['FlowConfig', 'FlowRecipe']
 
 # %% ../../nbs/recipes/flow.ipynb #2baf9125
 import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -22,7 +24,7 @@ from ..core.files import _expanded, read_json, write_json
 from ..core.hardware import gpu_memory, pick_device
 from ..core.losses import Loss, MedianBalancer
 from ..core.optimizers import Updater
-from ..core.recipe import Recipe
+from ..core.recipe import Recipe, _prediction_row
 from ..core.runs import _copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
@@ -33,7 +35,7 @@ from ..families.flow._picture_files import numbered, save_picture, starting_pict
 from ..families.flow._picture_sources import Source
 from ..families.flow._picture_survey import survey_pictures
 from ..families.flow.card import _pipeline_code, _write_pipeline
-from ..families.flow.judge import scene_scores
+from ..families.flow.judge import judge, scene_scores
 from ..families.flow.latents import Latents, NoisyLatents, encode_pictures
 from ..families.flow.painter import Brush, Painter, write_previews
 from trainlib.families.flow.picture_sets import (
@@ -239,6 +241,8 @@ class FlowRecipe(Recipe[FlowConfig]):
     _source: Source | None = None  # of data_path, once `data` has run
     _said_memorised = False
     config_class = FlowConfig
+    _weight_files = ("unet/diffusion_pytorch_model.safetensors",)
+    _for_an_export: ClassVar = {"use_lora": False}
     _default_out: ClassVar[str] = "picture.png"
     _numbered = staticmethod(numbered)  # the files that `generate` writes, given a `count`
     description = (
@@ -280,7 +284,14 @@ class FlowRecipe(Recipe[FlowConfig]):
         held = own.latents
         if config._has_scenes and not config.val_path:
             painter, captions = self._painter(), held.captions[:count]
-            scores = scene_scores(painter.paint(captions, painter.size, config.brush), captions)
+            pictures = painter.paint(captions, painter.size, config.brush)
+            scores = scene_scores(pictures, captions)
+            if self._memo is not None:  # not every caption has every kind of clause
+                self._memo |= Counter(
+                    f"{kind}_right"
+                    for pair in zip(pictures, captions, strict=True)
+                    for kind in judge(*pair)
+                )
             return found | {f"{kind}_right": share for kind, share in scores.items()}
         found |= copying(
             Painter(self.model, None, self.text), self.shown, held, count, config.brush
@@ -293,6 +304,36 @@ class FlowRecipe(Recipe[FlowConfig]):
                 "several for each caption, or train for fewer updates."
             )
         return found
+
+    def _measure_again(self, sums: Sums, examples: Examples, indices: Indices) -> dict[str, float]:
+        return {"val_mae": self.describe(sums)["mae"]}
+
+    def _shares(self, examples: Any) -> dict[str, int]:
+        count, shown = self.config.judged_pictures, getattr(self, "shown", None)
+        return (self._memo or {}) | ({"copied": min(count, len(set(shown.rows)))} if shown else {})
+
+    def _predictions(self, examples: Any, folder: Path) -> Iterator[dict[str, Any]]:
+        """The target is the picture as the VAE gives it back."""
+        painter = self._painter()
+        for index, caption in enumerate(examples.latents.captions):
+            row = _prediction_row(caption, folder, index, ".png")
+            [target] = painter.decode(examples.latents.tensor(index)[None].to(self.model.device))
+            [made] = painter.paint(
+                [caption], (target.size(2), target.size(1)), self.config.brush, index
+            )
+            settings = {
+                "prompt": caption,
+                "width": made.size(2),
+                "height": made.size(1),
+                "seed": index,
+                **asdict(self.config.brush),
+            }
+            for name, pixels in {"target": target, "prediction": made}.items():
+                save_picture(pixels, folder.parent / row[name], settings)
+            yield row
+
+    def _load_export(self) -> None:
+        self.model = load_part(type(self.model), self.assets, "unet")
 
     def wants_export(self) -> bool:
         if not self.config.save_barrier or not (recent := self.balancer.history["mse"]):
@@ -467,13 +508,31 @@ class FlowRecipe(Recipe[FlowConfig]):
         `count` pictures get numbered files and rising seeds. With `image`, sampling starts from
         that picture, noised up to the time `strength`, which is 0.6 unless it is given.
         """
-        files = numbered(_expanded(out or cls._default_out), count)
+        return cls._generate_once(locals())
+
+    @classmethod
+    def _open(cls, export: Path, device: str) -> tuple[Painter, dict[str, Any]]:
+        return Painter.load(export, pick_device(device)), read_json(export / "sampling.json")
+
+    @classmethod
+    def _generate(cls, opened: Any, prompts: Sequence[str], options: Any) -> list[str]:
+        (painter, usual_brush), prompt, [seed] = opened, prompts[0].strip(), options.seeds
+        width, height, image, strength = (
+            options.width,
+            options.height,
+            options.image,
+            options.strength,
+        )
+        files = numbered(_expanded(options.out or str(cls._default_out)), options.count)
         if strength and not image:
             raise UserError("strength says how much to change a starting picture. Give image too.")
-        asked = {"steps": steps, "guidance": guidance, "negative_prompt": negative_prompt}
-        given = {name: value for name, value in asked.items() if value is not None}
-        brush = Brush(**read_json(export / "sampling.json") | given | {"temperature": temperature})
-        painter, prompt = Painter.load(export, pick_device(device)), prompt.strip()
+        asked = {
+            name: getattr(options, name)
+            for name in ("steps", "guidance", "negative_prompt", "temperature")
+        }
+        brush = Brush(
+            **usual_brush | {name: value for name, value in asked.items() if value is not None}
+        )
         start, usual = None, painter.size
         if image:
             start, usual = starting_picture(image, usual, vae_factor(painter.vae))
@@ -487,4 +546,4 @@ class FlowRecipe(Recipe[FlowConfig]):
             else:
                 [made] = painter.paint([prompt], size, brush, seed)
             save_picture(made, file, settings | {"seed": seed})
-        return "\n".join(f"Wrote {file}, with seed {n}." for n, file in enumerate(files, first))
+        return ["\n".join(f"Wrote {file}, with seed {n}." for n, file in enumerate(files, first))]

@@ -4,9 +4,10 @@
 __all__ = ['TTSConfig', 'TTSRecipe']
 
 # %% ../../nbs/recipes/tts.ipynb #85e0bdd7
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,7 +19,7 @@ from ..core.config import Share, option
 from ..core.errors import UserError
 from ..core.files import _expanded, read_json
 from ..core.losses import Loss, token_loss
-from ..core.recipe import Recipe
+from ..core.recipe import Recipe, _prediction_row
 from ..core.reporting import Reporter
 from ..core.runs import _copy_into
 from ..core.samplers import Indices
@@ -34,6 +35,7 @@ from ..families.speech.selection import SpeechFields, _select_split, select_all
 from ..families.speech.speaking import generate_codes
 from trainlib.families.speech.synthesizer import (
     Synthesizer,
+    _named_decoder,
     parse_text_ids,
     plot_speech,
     speaking_code,
@@ -222,6 +224,24 @@ class TTSRecipe(Recipe[TTSConfig]):
     def read(self, path: Path) -> Utterances:
         return select_all(path, self.config, self.assets).utterances(self.model.shape)
 
+    def _predictions(self, examples: Any, folder: Path) -> Iterator[dict[str, Any]]:
+        """The target is the recording as the codec gives it back."""
+        synthesizer, alphabet = self.synthesizer, self.synthesizer.front_end.alphabet
+        for index in range(len(examples)):
+            ids, voice, codes = examples.example(index)
+            row = _prediction_row(
+                alphabet.decode(ids) if alphabet else ids,
+                folder,
+                index,
+                ".wav" if synthesizer.decoder else ".pt",
+            )
+            [spoken] = generate_codes(
+                self.model, [ids], voice[None], Sampling(0.7, 50), 2 * codes.size(1), seeded(0)
+            )
+            synthesizer.write(spoken._replace(codes=codes), folder.parent / row["target"])
+            synthesizer.write(spoken, folder.parent / row["prediction"])
+            yield row
+
     def preview(self, stem: Path) -> list[Path]:
         synthesizer, held_out = self.synthesizer, self._held_out or self.data()[1]
         ids, voice, _ = held_out.example(0)
@@ -269,19 +289,36 @@ class TTSRecipe(Recipe[TTSConfig]):
         device: str = "auto",
     ) -> str:
         """Say the prompt to `out`, as `speaker`: a name, or the path of a recording."""
-        if (prompt and text_ids) or (speaker and speaker_emb):
+        return cls._generate_once(locals())
+
+    @classmethod
+    def _open(cls, export: Path, device: str) -> Any:
+        own = Synthesizer.load(export, device)
+        return cache(
+            lambda codec: (
+                replace(own, decoder=_named_decoder(codec, own.model.shape)) if codec else own
+            )
+        )
+
+    @classmethod
+    def _generate(cls, opened: Any, prompts: Sequence[str], options: Any) -> list[str]:
+        [prompt], [seed], synthesizer = prompts, options.seeds, opened(options.codec)
+        if (prompt and options.text_ids) or (options.speaker and options.speaker_emb):
             raise UserError("Give either prompt or text_ids, and either speaker or speaker_emb.")
-        synthesizer, how = Synthesizer.load(export, device, codec), Sampling(temperature, top_k)
-        model, front_end = synthesizer.model, synthesizer.front_end
+        how, model, front_end = (
+            Sampling(options.temperature, options.top_k),
+            synthesizer.model,
+            synthesizer.front_end,
+        )
         ids = (
-            parse_text_ids(text_ids, model.shape.text_vocab_size)
-            if text_ids
+            parse_text_ids(options.text_ids, model.shape.text_vocab_size)
+            if options.text_ids
             else front_end.text_ids(prompt)
         )
         voice = (
-            read_speaker_vector(speaker_emb, model.shape.speaker_dim)
-            if speaker_emb
-            else front_end.voice(speaker)
+            read_speaker_vector(options.speaker_emb, model.shape.speaker_dim)
+            if options.speaker_emb
+            else front_end.voice(options.speaker)
         )
-        [spoken] = generate_codes(model, [ids], voice[None], how, max_frames, seeded(seed))
-        return synthesizer.write(spoken, _expanded(out or cls._default_out))
+        [spoken] = generate_codes(model, [ids], voice[None], how, options.max_frames, seeded(seed))
+        return [synthesizer.write(spoken, _expanded(options.out or str(cls._default_out)))]

@@ -4,7 +4,7 @@
 __all__ = ['VoiceConfig', 'VoiceRecipe']
 
 # %% ../../nbs/recipes/voice.ipynb #imports
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,7 +19,7 @@ from ..core.errors import UserError
 from ..core.files import _expanded, read_json, write_text
 from ..core.hardware import pick_device
 from ..core.losses import Loss
-from ..core.recipe import Recipe
+from ..core.recipe import Recipe, _prediction_row
 from ..core.runs import _copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
@@ -184,6 +184,20 @@ class VoiceRecipe(Recipe[VoiceConfig]):
     def measure(self, sums: Sums, examples: Examples, indices: Indices) -> dict[str, float]:
         return self.describe(sums)
 
+    def _predictions(self, examples: Any, folder: Path) -> Iterator[dict[str, Any]]:
+        voice = self.voice
+        for index, (item, speaker) in enumerate(
+            zip(examples.items, examples.speakers, strict=True)
+        ):
+            row = _prediction_row(item.text, folder, index, ".wav")
+            write_audio(folder.parent / row["target"], item._sound(voice.rate), voice.rate)
+            write_audio(
+                folder.parent / row["prediction"],
+                voice.speak(item.text, voice.speakers[speaker]),
+                voice.rate,
+            )
+            yield row
+
     def preview(self, stem: Path) -> list[Path]:
         held_out = self._held_out or self.data()[1]
         longest = int(held_out.lengths.argmax())
@@ -217,7 +231,21 @@ class VoiceRecipe(Recipe[VoiceConfig]):
         device: str = "auto",
     ) -> str:
         """Say the prompt to `out`. `pitch` is in semitones, and `pronounce` takes word=sound."""
-        voice, file = Voice.load(export, pick_device(device)), _expanded(out or cls._default_out)
-        wave = voice.speak(prompt, speaker, speed, pitch, pronounce, seed)
-        write_audio(file, wave, voice.rate)
-        return f"Wrote {len(wave) / voice.rate:.1f} s of speech to {file}."
+        return cls._generate_once(locals())
+
+    @classmethod
+    def _open(cls, export: Path, device: str) -> Voice:
+        return Voice.load(export, pick_device(device))
+
+    @classmethod
+    def _generate(cls, opened: Voice, prompts: Sequence[str], options: Any) -> list[str]:
+        [prompt], [seed], file = (
+            prompts,
+            options.seeds,
+            _expanded(options.out or str(cls._default_out)),
+        )
+        wave = opened.speak(
+            prompt, options.speaker, options.speed, options.pitch, options.pronounce, seed
+        )
+        write_audio(file, wave, opened.rate)
+        return [f"Wrote {len(wave) / opened.rate:.1f} s of speech to {file}."]

@@ -118,7 +118,10 @@ def _encoded(
 def encode_recordings(items: Sequence[Recording], assets: Path, config: SpeechFields) -> Shards:
     """The shards of `items`, as the front end in `assets` encodes them."""
     record = read_json(assets / "front_end.json")
-    files = [*sorted(assets.rglob("*.safetensors")), *(item.file for item in items)]
+    files = [
+        *sorted(set(assets.rglob("*.safetensors")) - {assets / "model.safetensors"}),
+        *(item.file for item in items),
+    ]
     name = fingerprint(
         files, record["characters"], record["n_codebooks"], [item.text for item in items]
     )
