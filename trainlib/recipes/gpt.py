@@ -218,7 +218,7 @@ class GPTRecipe(TextRecipe[GPTConfig]):
         if self.config.packing:  # each document starts with the end token
             document = (inputs == self.tokenizer.eos_token_id).cumsum(1)
             mask = (document[:, :, None] == document[:, None, :]).tril()[:, None]
-        features, routings = self.model.features(inputs, mask=mask)
+        features, routings = self.model.features(inputs, mask=mask, quick=True)
         total = self.head_loss(features, self.model.embedding.weight, labels, weight)
         if not routings:
             return Loss(total)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core.errors import UserError
+from ._on_cpu import run_block, suits
 from ...models._decoding import Stepper
 from ...models.attention import KVCache, RMSNorm, Rotation, SelfAttention, rotation
 from ...models.experts import FeedForward, MixtureOfExperts, Routing
@@ -55,8 +56,15 @@ class Block(nn.Module):
         )
 
     def forward(
-        self, x: Tensor, turn: Rotation, cache: KVCache | None, mask: Tensor | None = None
+        self,
+        x: Tensor,
+        turn: Rotation,
+        cache: KVCache | None,
+        mask: Tensor | None = None,
+        quick: bool = False,
     ) -> tuple[Tensor, Routing | None]:
+        if quick and cache is None and suits(self, x):
+            return run_block(self, x, turn, mask)
         x = x + self.dropout(self.attention(self.attention_norm(x), turn, cache, mask))
         result = self.mlp(self.mlp_norm(x))
         change, routing = result if isinstance(result, tuple) else (result, None)
@@ -78,18 +86,23 @@ class GPT(nn.Module):
                 nn.init.normal_(weight, std=0.02 / (2 * shape.n_layers) ** 0.5 if writes else 0.02)
 
     def features(
-        self, ids: Tensor, caches: list[KVCache] | None = None, mask: Tensor | None = None
+        self,
+        ids: Tensor,
+        caches: list[KVCache] | None = None,
+        mask: Tensor | None = None,
+        quick: bool = False,
     ) -> tuple[Tensor, list[Routing]]:
         """The vectors that the head reads, and what each layer's router decided.
 
         `mask` (batch, 1, queries, keys) says what each token sees, in place of all before it.
+        `quick` trains faster on a CPU, but allows no second derivative.
         """
         start = caches[0].length if caches else 0
         positions = torch.arange(start, start + ids.size(1), device=ids.device)
         turn = rotation(positions, self.shape.embed_dim // self.shape.n_heads)
         x, routings = self.dropout(self.embedding(ids)), []
         for number, block in enumerate(self.blocks):
-            x, routing = block(x, turn, caches[number] if caches else None, mask)
+            x, routing = block(x, turn, caches[number] if caches else None, mask, quick)
             routings += [routing] if routing else []
         return self.norm(x), routings
 
