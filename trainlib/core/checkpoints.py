@@ -174,6 +174,10 @@ class Checkpoints:
         slices = read_shards(self.path(step) / "shards", "state", mesh)
         return tree_map_only(str, lambda s: slices.get(s.removeprefix("state/"), s), state)
 
+    def _drop(self, step: int) -> None:
+        if self.path(step).exists():
+            _remove(self.path(step))
+
     def prune(self, keep_last: int, scheduled: Callable[[int], bool] = lambda step: True) -> None:
         """Keep the best, the newest, and the last `keep_last` of the `scheduled` ones."""
         if keep_last and (steps := self.steps()):

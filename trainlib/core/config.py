@@ -158,6 +158,9 @@ class TrainConfig:
         None, "updates between previews; by default as eval_every; 0 is off", free=True
     )
     save_every: NonNegativeInt = option(1000, "updates between checkpoints; 0 is off", free=True)
+    save_minutes: NonNegativeFloat = option(
+        30.0, "also save after so many minutes with no checkpoint; 0 is off", free=True
+    )
     save_each_epoch: bool = option(False, "also save when an epoch ends", free=True)
     keep_last: NonNegativeInt = option(2, "checkpoints kept beside the best; 0 is all", free=True)
     export_weights: Literal["last", "best"] = option(

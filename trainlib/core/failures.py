@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from .errors import UserError
+from .errors import Stopped, UserError
 
 if TYPE_CHECKING:
     from trainlib.core.hardware import Hardware
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # %% ../../nbs/core/failures.ipynb #a6fc81c7
 _GRACE = 20  # seconds for a rank to stop by itself; torchrun kills it after 30
 _open: list["_Board"] = []  # that of the outermost block, which inner ones share
+_unsettled = threading.Event()  # set from the start of a block until all ranks leave it in step
 _blocks = itertools.count()  # all ranks enter the same blocks in the same order
 
 
@@ -87,9 +88,14 @@ def failing_together(hardware: "Hardware") -> Iterator[None]:
     watcher = threading.Thread(target=board.watch, args=[over], daemon=True)
     watcher.start()
     _open.append(board)
+    _unsettled.set()
     try:
         yield
         board.meet()
+        _unsettled.clear()
+    except Stopped:  # which all ranks have agreed on
+        _unsettled.clear()
+        raise
     except Exception as error:
         over.set()
         cause = str(error) if isinstance(error, UserError) else repr(error)
@@ -101,3 +107,10 @@ def failing_together(hardware: "Hardware") -> Iterator[None]:
         _open.clear()
         over.set()
         watcher.join()
+
+# %% ../../nbs/core/failures.ipynb #part
+def _disconnect() -> None:
+    """At the end of the process, close the process group unless a rank may be stuck in it."""
+    crashed = not isinstance(getattr(sys, "last_value", Stopped()), Stopped)
+    if dist.is_initialized() and not (crashed or _unsettled.is_set()):
+        dist.destroy_process_group()

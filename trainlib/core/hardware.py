@@ -4,6 +4,7 @@
 __all__ = ['pick_device', 'gpu_memory', 'is_modern_gpu', 'import_bitsandbytes', 'alone', 'Hardware']
 
 # %% ../../nbs/core/hardware.ipynb #1248450c
+import atexit
 import ctypes
 import logging
 import os
@@ -16,6 +17,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Self
@@ -25,7 +27,7 @@ from torch import Tensor, nn
 
 from .config import TrainConfig
 from .errors import UserError, notice
-from .failures import failing_together
+from .failures import _disconnect, failing_together
 
 # %% ../../nbs/core/hardware.ipynb #ccd34f47
 def pick_device(name: str = "auto") -> torch.device:
@@ -88,6 +90,16 @@ def _keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(setting, 1 << 30)
 
 
+@cache
+def _stay_on_the_card(device: torch.device) -> None:
+    # Windows' driver serves what does not fit from host memory, which is far slower. With no
+    # overflow to stop it, the search for a micro-batch would choose such a size.
+    free, total = torch.cuda.mem_get_info(device)
+    share = 0.9 * (free + torch.cuda.memory_reserved(device)) / total
+    own = torch.cuda.get_per_process_memory_fraction(device)
+    torch.cuda.set_per_process_memory_fraction(min(share, own), device)
+
+
 def import_bitsandbytes() -> None:
     """Import it without asking the Hub for a CPU kernel. Call this before peft or diffusers do."""
     if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
@@ -133,9 +145,23 @@ def _accelerator(device: torch.device) -> Any:
         InitProcessGroupKwargs(backend="gloo" if cpu else "nccl", timeout=timedelta(hours=12)),
         DistributedDataParallelKwargs(gradient_as_bucket_view=True),
     ]
-    return Accelerator(
+    was_connected = torch.distributed.is_initialized()
+    accelerator = Accelerator(
         cpu=cpu, mixed_precision="no", device_placement=False, kwargs_handlers=handlers
     )
+    if torch.distributed.is_initialized() and not was_connected:  # or it is the caller's to close
+        atexit.register(_disconnect)
+    return accelerator
+
+
+def _check_own_card(device: torch.device) -> None:
+    """accelerate and DDP give each rank the card of its number on its machine."""
+    own = int(os.environ.get("LOCAL_RANK", 0))
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and device.index != own:
+        raise UserError(
+            f"device is {device}, but each of several ranks has a card of its own, and this one "
+            f"has cuda:{own}. Use device cuda, and choose the cards with CUDA_VISIBLE_DEVICES."
+        )
 
 # %% ../../nbs/core/hardware.ipynb #0c8a5d56
 @dataclass(frozen=True)
@@ -154,6 +180,7 @@ class Hardware:
         """Find the device and the other ranks."""
         device = pick_device(device_name)
         if device.type == "cuda":
+            _check_own_card(device)
             torch.cuda.set_device(device)
         accelerator = _accelerator(device)
         if _alone.get():
@@ -166,6 +193,8 @@ class Hardware:
         found = cls.join(config.device)
         if found.device.type == "cuda":
             torch.set_float32_matmul_precision("high")  # TF32
+            if platform.system() == "Windows" or "microsoft" in platform.release().lower():  # WSL
+                _stay_on_the_card(found.device)
         elif found.device.type == "cpu":
             _keep_freed_memory()
         precision = _pick_precision(config.precision, found.device, fp16_problem)

@@ -131,12 +131,19 @@ def milestone(training: Training) -> None:
         usual = math.ceil(len(training.sampler) / per_epoch) if per_epoch else config.eval_every
         if config.preview_every != 0 and _is_due(training, config.preview_every or usual):
             _preview(training)
-    if training.saved_step == training.step:
+    # Last, so that it has no score, and the clock cannot decide which checkpoint is the best.
+    if training._overdue and training.saved_step != training.step:
+        training.save()
+        prune(training)
+        training._saved_by_clock = training.step
+    elif training.saved_step == training.step:
         prune(training)
 
 
 def prune(training: Training) -> None:
     if training.hardware.is_main:
+        if 0 < training._saved_by_clock < training.saved_step:
+            training.checkpoints._drop(training._saved_by_clock)
         training.checkpoints.prune(training.config.keep_last, training.is_save_step)
 
 # %% ../../nbs/core/milestones.ipynb #6e9a9549

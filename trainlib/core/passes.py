@@ -188,6 +188,14 @@ class Passes:
         for live, kept in self._statistics:
             live.copy_(kept)
 
+    @contextmanager
+    def _discarding_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.discard()
+            raise
+
     def _shrink(self) -> None:
         self._ready = (0, [])
         if self.replayer:
@@ -250,7 +258,12 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
     sharded = passes._sharded
     most = config.micro_batch_size or (passes.share if cuda and not sharded else config.batch_size)
     most = min(most, passes.share)
-    size = most if sharded else hardware.smallest(largest_that_fits(attempt, most))
+    # NCCL allocates outside torch's cache, which the trials fill. So it connects before them,
+    # and the cache is emptied before the ranks next talk.
+    hardware.wait()
+    size = most if sharded else largest_that_fits(attempt, most)
+    torch.cuda.empty_cache()
+    size = hardware.smallest(size)
     if not size:
         raise _out_of_memory(1)
     # Even pieces: 64 rows where 60 fit go as 32 and 32, which also leaves a margin.
@@ -270,6 +283,7 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
         for module in task.to_compile():
             module.compile(dynamic=False)
     if not sharded:
+        torch.cuda.empty_cache()
         passes.objective = hardware.share(passes.objective, has_unused)
     if config.cuda_graphs and cuda and task._skips_layers:
         notice("cuda_graphs is off: a recording would skip the same layers in every update.")

@@ -5,6 +5,7 @@ __all__ = ['check_shardable', 'shard']
 
 # %% ../../nbs/core/sharding.ipynb #0211748c
 from collections import Counter
+from copy import deepcopy
 from typing import Any
 
 from torch import nn
@@ -41,3 +42,8 @@ def shard(root: nn.Module, blocks: list[nn.Module], hardware: Hardware) -> Any:
     for module in (*untied, root):
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
     return mesh
+
+# %% ../../nbs/core/sharding.ipynb #copy
+def _whole_copy(task: Task) -> Task:
+    """A copy of `task` with a model of its own, and the same data."""
+    return deepcopy(task, {id(part): part for part in task._only_read()})

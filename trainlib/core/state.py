@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy, deepcopy
+from copy import copy
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from .reporting import Reporter
 from .samplers import BucketSampler
 from .schedules import Schedule
 from .shard_files import write_shards
-from .sharding import check_shardable, shard
+from .sharding import _whole_copy, check_shardable, shard
 from .task import Examples, Task
 from .weights import gathered, load_weights
 
@@ -76,7 +76,7 @@ class Training:
         self.objective, self.sharded = Objective(task), config.fsdp and self.hardware.ranks > 1
         if config.fsdp:
             check_shardable(task, config, self.hardware)
-        self._whole = deepcopy(task) if self.sharded and self.hardware.is_main else task
+        self._whole = _whole_copy(task) if self.sharded and self.hardware.is_main else task
         self._mesh = shard(self.objective, task.blocks(), self.hardware) if self.sharded else None
         task.to(self.hardware.device)
         task.set_training(True)
@@ -91,6 +91,8 @@ class Training:
         self.checkpoints = Checkpoints(self.folder)
         self.counters, self.saved_step = Counters(), 0
         self._stopped_early = False
+        self._saved_at, self._overdue = time.monotonic(), False  # the second is agreed by all ranks
+        self._saved_by_clock = 0  # a checkpoint that is needed only until the next one
         self.reporters: list[Reporter] = []
         self._began, self._peak = time.perf_counter(), 0
         self._folder_id: os.stat_result | None = None  # set on the main rank, once it has a record
@@ -116,6 +118,11 @@ class Training:
         every, epoch = self.config.save_every, len(self.sampler)
         by_epoch = self.config.save_each_epoch and step % epoch == 0
         return step == self.schedule.total or by_epoch or (every > 0 and step % every == 0)
+
+    def _is_late(self) -> bool:
+        """Whether `save_minutes` have passed with no checkpoint. The main rank keeps the time."""
+        allowed = 60 * self.config.save_minutes
+        return self.hardware.is_main and 0 < allowed <= time.monotonic() - self._saved_at
 
     def whole_task(self) -> Task:
         """The task, for the main rank to use by itself. If sharded, an up-to-date copy of it."""
@@ -163,7 +170,7 @@ class Training:
                 parts = write_shards(parts, shards) | {"shards": shards}
             if self.hardware.is_main:
                 self.checkpoints.save(self.step, **parts)
-            self.saved_step = self.step
+            self.saved_step, self._saved_at = self.step, time.monotonic()
 
     @contextmanager
     def saving_on_error(self) -> Iterator[None]:

@@ -151,6 +151,10 @@ class Task(ABC):
         """Try the model before training: `load` gives a few rows, and `run` takes their loss."""
         return
 
+    def _only_read(self) -> list[object]:
+        """What a copy of the task may share with it, since training never changes it."""
+        return [value for value in vars(self).values() if isinstance(value, Examples | np.memmap)]
+
     def set_training(self, training: bool) -> None:
         self.model.train(training)
 

@@ -37,18 +37,18 @@ from .trackers import Tracker
 # %% ../../nbs/core/trainer.ipynb #8fb58f68
 def _step(training: Training, rows: Rows, count: int, clip: float, stop: bool) -> tuple[Sums, bool]:
     passes, updater, hardware = training.passes, training.updater, training.hardware
-    with training.saving_on_error():
+    with training.saving_on_error(), passes._discarding_on_error():
         sums = passes.accumulate(rows, count)
-    passes.scaler.unscale_(updater)  # type: ignore[arg-type]
-    norm = torch.nn.utils.get_total_norm([w.grad for w in passes.weights if w.grad is not None])
-    if training.sharded:
-        norm = norm.full_tensor()  # type: ignore[attr-defined]
-    if clip:
-        torch.nn.utils.clip_grads_with_norm_(passes.weights, clip, norm)
-    passes.prefetch(training.sampler.rows(rows.step + 1))
-    extra = {"grad_norm": norm / hardware.ranks, "stop": torch.full_like(norm, stop)}
-    sums = read(sums | extra, hardware)
-
+        passes.scaler.unscale_(updater)  # type: ignore[arg-type]
+        norm = torch.nn.utils.get_total_norm([w.grad for w in passes.weights if w.grad is not None])
+        if training.sharded:
+            norm = norm.full_tensor()  # type: ignore[attr-defined]
+        if clip:
+            torch.nn.utils.clip_grads_with_norm_(passes.weights, clip, norm)
+        passes.prefetch(training.sampler.rows(rows.step + 1))
+        extra = {"grad_norm": norm / hardware.ranks, "stop": torch.full_like(norm, stop)}
+        extra["_late"] = torch.full_like(norm, training._is_late())
+        sums = read(sums | extra, hardware)
     applied = bool(sums["loss"].isfinite() and sums["grad_norm"].isfinite())
     if applied:
         updater.step()
@@ -69,6 +69,7 @@ def update(training: Training, stop: bool = False) -> tuple[dict[str, float], bo
     else:
         sums, applied = _step(training, rows, count, training.config.grad_clip, stop)
 
+    training._overdue = bool(sums.pop("_late", training._is_late()))
     sums["count"] = torch.tensor(float(count), dtype=torch.float64)
     if applied:
         task.after_update(step, sums, training.updater)

@@ -348,6 +348,9 @@ class FlowRecipe(Recipe[FlowConfig]):
         self.balancer.load_state_dict(state["balancer"])
         self.best_loss = state["best_loss"]
 
+    def _only_read(self) -> list[object]:
+        return [*super()._only_read(), getattr(self, "shown", None), self._source, self.text]
+
     def saved_weights(self) -> Batch:
         return {name: w for name, w in self.model.named_parameters() if w.requires_grad}
 
