@@ -4,11 +4,14 @@
 __all__ = ['swiglu', 'FeedForward', 'run_experts', 'Routing', 'MixtureOfExperts']
 
 # %% ../../nbs/models/experts.ipynb #8503d2f2
+import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 # %% ../../nbs/models/experts.ipynb #78260ff3
 def swiglu(gate_and_up: Tensor) -> Tensor:
@@ -41,16 +44,82 @@ def _all_then_pick(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> 
     everything = (swiglu(x @ gate_up.mT) @ down.mT).transpose(0, 1)  # (tokens, experts, width)
     return everything.take_along_dim(chosen[..., None], dim=1)
 
+# %% ../../nbs/models/experts.ipynb #blocks
+class _Blocks(NamedTuple):
+    """Where tokens go so that each block of `size` rows is for one expert."""
+
+    places: Tensor  # (tokens, k): a row's number, counted through all of the blocks
+    owners: Tensor  # (blocks,): each block's expert
+    size: int
+
+    def spread(self, x: Tensor) -> Tensor:
+        """(tokens, width) to (blocks, size, width), with zeros in the spare rows."""
+        rows = x[:, None].expand(*self.places.shape, -1).flatten(0, 1)
+        padded = x.new_zeros(len(self.owners) * self.size, x.size(1))
+        return padded.index_copy(0, self.places.flatten(), rows).unflatten(0, (-1, self.size))
+
+    def times(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """Each block times its owner's matrix, out of `matrices` (experts, in, out)."""
+        inputs = rows, matrices, self.owners
+        return checkpoint(_block_product, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+    def collect(self, rows: Tensor) -> Tensor:
+        """(blocks, size, width) to (tokens, k, width)."""
+        picked = rows.flatten(0, 1).index_select(0, self.places.flatten())
+        return picked.unflatten(0, self.places.shape)
+
+
+def _block_product(rows: Tensor, matrices: Tensor, owners: Tensor) -> Tensor:
+    return rows @ matrices.mT.index_select(0, owners).mT  # copied in the order that Linear stores
+
+
+def _blocks_for(chosen: Tensor, experts: int) -> _Blocks:
+    flat, device = chosen.flatten(), chosen.device
+    size = -(-len(flat) // experts)
+    most = (len(flat) + experts * (size - 1)) // size  # if every expert leaves a block nearly empty
+    seen = (flat == torch.arange(experts, device=device)[:, None]).cumsum(1)  # (experts, rows)
+    needed = (seen[:, -1] + size - 1) // size
+    ends = needed.cumsum(0)
+    places = (ends - needed)[flat] * size + seen.gather(0, flat[None])[0] - 1
+    owners = (torch.arange(most, device=device)[:, None] >= ends[:-1]).sum(1)
+    return _Blocks(places.view(chosen.shape), owners, size)
+
+
+def _in_blocks(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    blocks = _blocks_for(chosen, len(down))
+    hidden = swiglu(blocks.times(blocks.spread(x), gate_up.mT))
+    return blocks.collect(blocks.times(hidden, down.mT))
+
+# %% ../../nbs/models/experts.ipynb #choice
+def _has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `grouped_mm` runs on this GPU without waiting for it."""
+    built = sys.platform == "linux" and not torch.version.hip
+    # Unlike get_device_capability, torch.compile takes get_device_properties for a constant.
+    return (
+        built
+        and dtype == torch.bfloat16
+        and torch.cuda.get_device_properties(device).major in (9, 10)
+    )
+
+
+def _route(
+    device: torch.device, dtype: torch.dtype, down: Tensor, top_k: int
+) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+    # The grouped kernel needs rows of whole 16-byte units.
+    aligned = down.size(1) % 8 == 0 and down.size(2) % 8 == 0
+    if device.type != "cuda":
+        return _grouped if aligned and device.type == "cpu" else _all_then_pick
+    if aligned and _has_grouped_kernel(device, dtype):
+        return _grouped
+    return _in_blocks if len(down) > 2 * top_k else _all_then_pick  # whichever computes fewer rows
+
 
 def run_experts(x: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     """Tokens (tokens, width) through their `chosen` (tokens, k) experts: (tokens, k, width)."""
     kind = x.device.type
     autocast = kind != "meta" and torch.is_autocast_enabled(kind)
     dtype = torch.get_autocast_dtype(kind) if autocast else x.dtype
-    # The grouped kernel needs rows of whole 16-byte units, and on a GPU it needs bf16.
-    aligned = down.size(1) % 8 == 0 and down.size(2) % 8 == 0
-    has_kernel = kind == "cpu" or (kind == "cuda" and dtype == torch.bfloat16)
-    run = _grouped if aligned and has_kernel else _all_then_pick
+    run = _route(x.device, dtype, down, chosen.size(1))
     return run(x.to(dtype), chosen, gate_up.to(dtype), down.to(dtype))
 
 # %% ../../nbs/models/experts.ipynb #7d549bdd

@@ -35,6 +35,7 @@ from ..families.chat._selection import SUFFIXES, ChatFields, Selector, base_form
 from ..families.chat._talking import Conversation, opening, question
 from trainlib.families.chat.causal import (
     _can_pack,
+    _load_for,
     _packed_loss,
     _stop_at,
     last_logits,
@@ -185,9 +186,11 @@ class ChatRecipe(Recipe[ChatConfig]):
         self.base, self.chat = find_base(assets), format_for(load_tokenizer(assets), config._began)
         device, tokenizer = pick_device(config.device), self.chat.tokenizer
         bf16 = is_modern_gpu(device) and config.precision in ("auto", "native", "bf16")
-        self.model = load_causal(
-            self.base, device, bf16 and not config.full_finetune, config.load_in_4bit
-        )
+        # Sharding takes a model to the device block by block, and leaves only a slice of each.
+        load = _load_for if config.fsdp else load_causal
+        self.model = load(self.base, device, bf16 and not config.full_finetune, config.load_in_4bit)
+        if self.model.config.model_type.startswith("gemma3"):
+            self.fp16_problem = "Gemma 3's activations overflow fp16"
         turn = [{"role": role, "content": "a"} for role in ("user", "assistant")]
         needed = max(_rows_needed(tokenizer), max(self.chat.encode(turn).ids) + 1)
         if needed > len(self.model.get_input_embeddings().weight):
@@ -229,8 +232,10 @@ class ChatRecipe(Recipe[ChatConfig]):
         if "positions" in batch:
             return Loss(packed_loss(self.model, batch))
         labels, weight = batch["labels"], batch["weight"]
-        # Packing rounds differently, so only the precision that asks for speed does it.
-        packs = self.config.precision == "native" and torch.is_grad_enabled()
+        # It rounds differently, so a run from before format version 3 does so only if it did then.
+        packs = (
+            self.config._began > 2 or self.config.precision == "native"
+        ) and torch.is_grad_enabled()
         if packs and _can_pack(self.model, batch["inputs"]):
             return Loss(_packed_loss(self.model, batch["inputs"], labels, weight))
         logits = last_logits(self.model, batch["inputs"], labels.size(1), self.config.cuda_graphs)

@@ -21,6 +21,7 @@ from ...core.files import _expanded
 from ...core.hardware import import_bitsandbytes
 from ...core.losses import IGNORE, token_loss
 from ...core.pretrained import pretrained, quietly
+from ._stacked import suit_experts
 from .dora import merged_weights, standing_still
 from ...models.sampling import Sampling
 
@@ -43,6 +44,11 @@ def load_causal(
     name: str | Path, device: torch.device, allow_bf16: bool = False, four_bit: bool = False
 ) -> Any:
     """A model on `device`: in bf16 if it is stored so and that is allowed, or else in fp32."""
+    return _load_for(name, device, allow_bf16, four_bit).to(device)
+
+
+def _load_for(name: str | Path, device: torch.device, allow_bf16: bool, four_bit: bool) -> Any:
+    """A model that is ready for `device`, but still on the CPU unless it is in four bits."""
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     config = causal_config(name)
@@ -60,10 +66,8 @@ def load_causal(
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):  # would repack it for inference only
             layer.support_avx512bf16_for_cpu = False
-    stacks = [w for key, w in model.named_parameters() if w.ndim == 3 and ".experts." in key]
-    if any(size % 8 for stack in stacks for size in stack.shape[1:]):
-        model.set_experts_implementation("eager")  # the grouped kernel needs whole 16-byte units
-    return model.to(device)
+    suit_experts(model, device)
+    return model
 
 
 def positions_of(model: Any) -> int:
