@@ -18,6 +18,7 @@ from ._moved import Finder
 if TYPE_CHECKING:
     from trainlib.api import (
         chat as chat,
+        check as check,
         compare as compare,
         evaluate as evaluate,
         export as export,
@@ -63,7 +64,7 @@ if TYPE_CHECKING:
     __version__: str
 
 _HOMES = {
-    "api": "chat compare evaluate export generate load preview train",
+    "api": "chat check compare evaluate export generate load preview train",
     "core.config": "TrainConfig",
     "core.errors": "Stopped UserError",
     "core.losses": "IGNORE Loss MedianBalancer token_loss",

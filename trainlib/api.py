@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['recipe_names', 'find_recipe', 'train', 'preview', 'load', 'generation_options', 'generate', 'chat', 'evaluate',
-           'compare', 'export']
+           'compare', 'export', 'check']
 
 # %% ../nbs/api.ipynb #dc4a96a4
 import inspect
@@ -16,6 +16,7 @@ from .core.errors import UserError, unknown
 
 if TYPE_CHECKING:
     from trainlib._loaded import Model
+from collections.abc import Sequence
 
 # %% ../nbs/api.ipynb #001a94d6
 def recipe_names() -> list[str]:
@@ -209,3 +210,32 @@ def export(
     with exported(kind, run, device) as folder:
         write_gguf(folder, file, dtype)
     return file
+
+# %% ../nbs/api.ipynb #check
+def check(
+    recipes: str | Sequence[str] | None = None,
+    device: str = "auto",
+    out: str | Path | None = None,
+    timeout: float = 600,
+) -> dict[str, Any]:
+    """Train each recipe briefly on random weights, offline, and return a report of how it went.
+
+    The report's "passed" says whether all did. `out` gets the report as JSON, as results come.
+    A recipe fails if it takes more than `timeout` seconds.
+    """
+    from trainlib._checking import run_check
+    from trainlib.core.config import coerce
+    from trainlib.core.files import _expanded
+
+    names = (
+        [recipes] if isinstance(recipes, str) else list(dict.fromkeys(recipes or recipe_names()))
+    )
+    for name in names:
+        if name not in recipe_names():
+            raise unknown("recipe", name, recipe_names())
+    file = _expanded(out) if out else None
+    if file and (file.is_dir() or not file.parent.is_dir()):
+        raise UserError(f"Cannot write {file}. Give the name of a file, in a folder that exists.")
+    if not 0 < (timeout := coerce("timeout", timeout, float)) <= 86_400:
+        raise UserError(f"timeout cannot be {timeout:g}. Give a number of seconds, up to a day's.")
+    return run_check(names, str(device), file, timeout)

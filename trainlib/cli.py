@@ -280,6 +280,18 @@ def _gather(words: Sequence[str]) -> None:
         f"    {shlex.join(['trainlib', 'train', recipe, *flags])}"
     )
 
+# %% ../nbs/cli.ipynb #check
+def _check(words: Sequence[str]) -> int:
+    """See whether each recipe trains on this machine, and how fast. Downloads nothing."""
+    parser = _parser("check", _check.__doc__)
+    names = ", ".join(api.recipe_names())
+    parser.add_argument("--recipes", nargs="+", metavar="RECIPE", help=f"any of {names} [all]")
+    _add_flag(parser, "device", "auto, cpu, cuda, cuda:N or mps")
+    _add_flag(parser, "out", "a JSON file for the report, to attach to a bug")
+    _add_flag(parser, "timeout", "seconds after which a recipe counts as hung [600]", float)
+    report = api.check(**_parse(parser, words, ["recipes", "device", "out", "timeout"]))
+    return 0 if report["passed"] else 1
+
 # %% ../nbs/cli.ipynb #9008be21
 def main(argv: Sequence[str] | None = None) -> int:
     """The `trainlib` command. Returns its exit status."""
@@ -287,19 +299,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected one is not UTF-8
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     using = (_generate, _chat, _eval, _compare, _export)
-    functions = (_preview, _train, *using, _run, _lessons, _gather, _transcribe)
-    commands = {function.__name__[1:]: function for function in functions}
+    functions = (_check, _preview, _train, *using, _run, _lessons, _gather, _transcribe)
+    commands: dict[str, Any] = {function.__name__[1:]: function for function in functions}
     parser = ArgumentParser("trainlib", description="Train and use the models of the course.")
     listing = parser.add_subparsers(dest="command", required=True)
     for name, command in commands.items():
         listing.add_parser(name, help=str(command.__doc__).replace("%", "%%"), add_help=False)
     try:
         with explaining_disk_errors():
-            commands[parser.parse_args(words[:1]).command](words[1:])
+            return commands[parser.parse_args(words[:1]).command](words[1:]) or 0
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as error:
         print(f"stopped. {error}", file=sys.stderr)
         return 130
-    return 0

@@ -131,8 +131,7 @@ class Passes:
 
     def accumulate(self, rows: Rows, count: int) -> Sums:
         """This rank's sums over `rows`, which hold `count` targets on all ranks together."""
-        for live, kept in self._statistics:
-            kept.copy_(live)
+        self._remember()
         sums: Sums = {}
         while not fits(lambda: sums.update(self._accumulate(rows, count))):
             self.discard()
@@ -182,6 +181,10 @@ class Passes:
             fits(lambda: setattr(self, "_ready", (rows.step, self._load(rows))))
         except Exception as error:  # the next update raises it, once this one can be saved
             self._failure = error
+
+    def _remember(self) -> None:
+        for live, kept in self._statistics:
+            kept.copy_(live)
 
     def discard(self) -> None:
         """Undo what the last forward passes taught batch normalisation."""
@@ -254,6 +257,7 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
         passes._backward(load_batch(passes.examples, rows, hardware.device) | {"_scale": scale})
         del held_back
 
+    passes._remember()  # a checkpoint may have been loaded since `passes` was made
     # Sharded ranks need each other for every pass, so one that overflowed would hang the rest.
     sharded = passes._sharded
     most = config.micro_batch_size or (passes.share if cuda and not sharded else config.batch_size)

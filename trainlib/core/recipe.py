@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import torch
 from safetensors.torch import load_file
 
 from ._manifest import explaining_damage
@@ -44,7 +45,7 @@ from trainlib.core.runs import (
     resume_source,
 )
 from .samplers import Indices
-from .task import Examples, Sums, Task, data_fingerprint
+from .task import Batch, Examples, Sums, Task, data_fingerprint
 from .trainer import fit
 from .weights import load_weights
 
@@ -114,6 +115,11 @@ class Recipe(Task, Generic[_C]):
         options = SimpleNamespace(**arguments, seeds=[arguments["seed"]])
         opened = cls._open(_expanded(options.export), options.device)
         return cls._generate(opened, [options.prompt], options)[0]
+
+    def _trims(self, batch: Batch) -> bool:
+        """Whether to cut off the padding that all rows have. Only a CPU in fp32 likes any shape."""
+        plain = batch["weight"].device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+        return plain and self.config._began > 2 and not torch.compiler.is_compiling()
 
     def _load_export(self) -> None:
         """Take the weights of the export that was given to `__init__` as its assets."""

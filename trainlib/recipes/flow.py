@@ -155,31 +155,33 @@ _LEARNED: dict[str, Any] = {
     "judged_pictures": 100,
     "preview_pictures": 8,
 }
+_FORTY_THINGS: dict[str, Any] = {
+    **_LEARNED,
+    "resolution": 48,
+    "sample_pictures": 32_000,
+    "vae_channels": (96,),
+    "vae_steps": 800,
+    "lr": 3e-3,
+}
 _SCENES: dict[str, dict[str, Any]] = {
     "smoke": {**_GRID, "resolution": 32, "vae_channels": (8,)},
     "cpu": {
-        **_LEARNED,
-        "resolution": 48,
-        "sample_pictures": 32_000,
-        "vae_channels": (96,),
-        "vae_steps": 800,
+        **_FORTY_THINGS,
         "unet_channels": (64,),
         "batch_size": 96,
         "total_steps": 4500,
-        "lr": 3e-3,
         "eval_every": 1500,
     },
+    # The host draws each scene and builds each batch, so a GPU gets a wider UNet and no more data.
     "gpu": {
-        **_LEARNED,
-        "scene_things": 200,
-        "sample_pictures": 100_000,
-        "vae_channels": (256,),
-        "batch_size": 1024,
-        "total_steps": 4000,
-        "lr": 2e-3,
-        "eval_every": 1000,
+        **_FORTY_THINGS,
+        "unet_channels": (128,),
+        "batch_size": 128,
+        "total_steps": 2500,
+        "eval_every": 1250,
     },
 }
+_UNTIL_IT_OVERFITS = {"patience": 4, "eval_every": 150, "preview_every": 750}
 
 # %% ../../nbs/recipes/flow.ipynb #825d6468
 @dataclass(frozen=True, kw_only=True)
@@ -223,6 +225,13 @@ class FlowConfig(PartFields):
         values = cls.presets[preset] | {"pad_pictures": "data_path" not in given}  # emoji, on white
         if given.get("sample_set") == "scenes" and "data_path" not in given:
             values |= _SCENES.get(preset, {}) | {"save_dir": f"runs/flow-scenes-{preset}"}
+        # The emoji, and the few pictures that tune a base, are there to be recalled.
+        if (
+            preset == "gpu"
+            and "data_path" in given
+            and (given.get("from_config") or not given.get("base_model"))
+        ):
+            values |= _UNTIL_IT_OVERFITS
         large = preset == "full" and gpu_memory(pick_device(given.get("device", "auto"))) > 35e9
         if large and not given.get("fused_backward"):
             values["gradient_checkpointing"] = False  # smaller micro-batches cost less than that

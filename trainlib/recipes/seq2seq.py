@@ -291,6 +291,13 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
         self.loading_code = _LOADING_CODE.format(text=f"{config.prefix}Delete row")
 
     def loss(self, batch: Batch) -> Loss:
+        if self._trims(batch):
+            source, target = batch["mask"].any(0), (batch["labels"] != IGNORE).any(0)
+            batch = batch | {
+                "inputs": batch["inputs"][:, source],
+                "mask": batch["mask"][:, source],
+                "labels": batch["labels"][:, target],
+            }
         return Loss(pair_loss(self.model, batch))
 
     def answers(self, texts: list[str], **options: Any) -> list[str]:

@@ -18,7 +18,7 @@ from ..core._survey import Survey
 from ..core.config import Share, option
 from ..core.errors import UserError
 from ..core.files import _expanded, read_json
-from ..core.losses import Loss, token_loss
+from ..core.losses import IGNORE, Loss, token_loss
 from ..core.recipe import Recipe, _prediction_row
 from ..core.reporting import Reporter
 from ..core.runs import _copy_into
@@ -84,6 +84,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "lr": 3e-3,
         "weight_decay": 0.05,
         "preview_every": 1000,
+        "eval_every": 200,
+        "patience": 4,  # so many updates are enough to learn a small set by heart
     },
     "full": {
         "batch_size": 64,
@@ -104,7 +106,13 @@ _DIGITS = {"sample_clips": "digits", "dropout": 0.0, "preview_prompt": "three on
 _FOR_THE_SAMPLE: dict[str, dict[str, Any]] = {
     "smoke": {**_DIGITS, "joined_examples": 200, "max_joined_words": 3},
     "cpu": {**_DIGITS, "joined_examples": 40_000},
-    "gpu": {"joined_examples": 300_000, "dropout": 0.0, "preview_prompt": "friday may first"},
+    "gpu": {
+        "joined_examples": 300_000,
+        "dropout": 0.0,
+        "preview_prompt": "friday may first",
+        "total_steps": 1200,
+        "preview_every": 400,
+    },
 }
 
 # %% ../../nbs/recipes/tts.ipynb #c8361448
@@ -170,6 +178,10 @@ class TTSRecipe(Recipe[TTSConfig]):
         self.loading_code = speaking_code(front_end, config.preview_prompt or "hello")
 
     def loss(self, batch: Batch) -> Loss:
+        if self._trims(batch):
+            steps = int((batch["labels"] != IGNORE).any(2).any(0).nonzero().max()) + 1
+            batch = batch | {name: batch[name][:, :steps] for name in ("inputs", "labels")}
+            batch["text"] = batch["text"][:, (batch["text"] >= 0).any(0)]
         logits = self.model(batch["text"], batch["speaker"], batch["inputs"])
         labels, weight = batch["labels"], batch["weight"]
         total = token_loss(logits, labels, weight)

@@ -89,9 +89,22 @@ class AdaptedLinear(nn.Module):
         self.held_gain: Tensor | None = None
 
     def gain(self) -> Tensor:
-        with torch.no_grad():
-            direction = self.adapter.direction(_matrix(self.base))
-        return self.adapter.gain(direction)
+        """`Adapter.gain`, by expanding each row's squared length. That builds no large matrix."""
+        adapter, weight = self.adapter, _matrix(self.base)
+        assert adapter.magnitude is not None
+        with (
+            torch.no_grad(),
+            torch.autocast("cpu" if weight.is_meta else weight.device.type, enabled=False),
+        ):
+            a, b = adapter.lora_A, adapter.lora_B
+            inner = torch.addmm(
+                (weight @ a.T.to(weight.dtype)).to(b.dtype), b, a @ a.T, beta=2, alpha=adapter.scale
+            )
+            own = torch.linalg.vector_norm(weight, dim=-1, dtype=b.dtype).square()
+            lengths = (
+                own.add(torch.linalg.vecdot(b, inner), alpha=adapter.scale).clamp_min(1e-24).sqrt()
+            )
+        return adapter.magnitude / lengths
 
     def forward(self, x: Tensor) -> Tensor:
         adapter, frozen = self.adapter, self.base(x)
