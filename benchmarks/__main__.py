@@ -1,68 +1,66 @@
-"""Time trainlib beside its baselines, each in a process of its own, on random weights."""
+"""Time trainlib beside its rivals, each in a process of its own, on random weights."""
 
 import argparse
 import json
 import os
-import subprocess
+import statistics
 import sys
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from benchmarks import arithmetic, language, media
+from benchmarks import arithmetic, generating, language, media
 from benchmarks.harness import Job
+from benchmarks.turns import Contender, Entry, run_wave, wait_for_turn, waves
 
-CASES = language.CASES | media.CASES
-TOLERANCE = 0.03  # how far the mean losses of a window of updates may differ
-
-# trainlib gives itself this setting of glibc on a CPU, so every contender gets it.
-ALLOCATOR = dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"], str(1 << 30))
+CASES = language.CASES | media.CASES | generating.CASES
+Results = dict[str, dict[str, Any]]  # by contender
 
 
 def contend(case: str, name: str, tiny: bool, folder: Path) -> None:
-    job = Job(CASES[case], tiny, folder)
+    torch.set_float32_matmul_precision("highest" if tiny else "high")  # TF32 for all
+    job = Job(CASES[case], tiny, folder, wait_for_turn)
     CASES[case].contenders[name](job)
     (folder / "result.json").write_text(json.dumps(job.result()))
 
 
-def contenders(case: str, tiny: bool) -> list[str]:
-    """Nothing is compiled on a CPU, so those contenders would only repeat others there."""
-    return [name for name in CASES[case].contenders if not (tiny and "compiled" in name)]
+def contenders(case: str, tiny: bool, compile: bool) -> list[str]:
+    """On a CPU, compiling takes minutes and trainlib never does it, so it must be asked for."""
+    names = list(CASES[case].contenders)
+    if not tiny:
+        return names
+    compiles = compile and not case.startswith("generate")
+    return [
+        name
+        for name in names
+        if "," not in name or name == "peer, buckets" or (compiles and name == "peer, compiled")
+    ]
 
 
-def measure(case: str, tiny: bool) -> dict[str, Any]:
-    results = {}
-    with TemporaryDirectory() as scratch:
-        for number, name in enumerate(contenders(case, tiny)):
-            folder = Path(scratch, str(number))
-            command = [sys.executable, "-m", "benchmarks", case, "--one", name, str(folder)]
-            command += ["--cpu"] * tiny
-            done = subprocess.run(
-                command, capture_output=True, text=True, env=os.environ | ALLOCATOR
-            )
-            if done.returncode:
-                print(f"{case}, {name} failed:\n{done.stderr[-1500:]}", file=sys.stderr)
-            else:
-                results[name] = json.loads((folder / "result.json").read_text())
-                results[name]["notices"] = [x for x in done.stdout.splitlines() if "note:" in x]
-    return results
+def lead(ours: dict[str, Any], theirs: dict[str, Any]) -> float:
+    """Window by window, since those were timed next to each other, on the same examples."""
+    return statistics.median(a / b for a, b in zip(ours["rates"], theirs["rates"], strict=True))
 
 
-def report(case: str, results: dict[str, Any], peak: float) -> bool:
+def report(case: str, results: Results, peak: float) -> bool:
     """Print a case's rows. Says whether they learned alike."""
     good = True
     for name, result in results.items():
         first = next(iter(results.values()))
         curves = zip(result["window_losses"], first["window_losses"], strict=True)
         gaps = [abs(loss / reference - 1) for loss, reference in curves]
-        agrees, operations = all(gap < TOLERANCE for gap in gaps), result["operations_per_target"]
+        agrees, operations = (
+            all(gap < CASES[case].tolerance for gap in gaps),
+            result["operations_per_target"],
+        )
         share = f"{result['rate'] * operations / peak:.1%}" if operations else ""
         print(
             f"| {case} | {name} | {result['rate']:,.0f} {result['unit']}/s "
             f"({min(result['rates']):,.0f} to {max(result['rates']):,.0f}) "
-            f"| {first['rate'] / result['rate']:.2f} | {share} | {result['peak_memory_gb']:.1f} GB "
+            f"| {lead(first, result):.2f} | {share} | {result['peak_memory_gb']:.2f} GB "
             f"| {result['start_up_seconds']:.0f} s | {result['compile_seconds']:.0f} s "
             f"| {max(gaps):.2%}{'' if agrees else ' DIFFERS'} |",
             flush=True,
@@ -71,13 +69,56 @@ def report(case: str, results: dict[str, Any], peak: float) -> bool:
     return good
 
 
+def measure(entries: list[Entry], tiny: bool, peak: float, out: Path | None) -> bool:
+    memory = None if tiny else torch.cuda.get_device_properties(0).total_memory / 1e9
+    queue, good, started = waves(entries, memory), True, 0
+    everything: dict[str, Results] = {entry.case: {} for entry in entries}
+    left = list(entries)
+    with TemporaryDirectory() as scratch:
+        for wave in queue:
+            threads = max(2 * (os.cpu_count() or 1) // len(wave), 1)
+            folders = [Path(scratch, entry.case, str(started := started + 1)) for entry in wave]
+            for one in run_wave(
+                [
+                    Contender(e, f, ["--cpu"] * tiny, threads)
+                    for e, f in zip(wave, folders, strict=True)
+                ]
+            ):
+                case, name, log = one.entry.case, one.entry.name, one.log.read_text()
+                crowded = len(wave) > 1 and "out of memory" in f"{log} {one.notices}".lower()
+                if crowded:  # its guess was too low, so it gets the device to itself
+                    queue.append([one.entry])
+                    continue
+                left.remove(one.entry)
+                if one.process.returncode:
+                    print(f"{case}, {name} failed:\n{log[-1500:]}", file=sys.stderr)
+                    good = False
+                else:
+                    result = json.loads((one.folder / "result.json").read_text())
+                    everything[case][name] = result | {"notices": one.notices}
+                if out:
+                    out.write_text(json.dumps(everything, indent=1))
+                if all(entry.case != case for entry in left):
+                    done = [name for name in CASES[case].contenders if name in everything[case]]
+                    good &= report(case, {name: everything[case][name] for name in done}, peak)
+    for case, results in everything.items():
+        if profile := results.get("trainlib", {}).get("profile"):
+            print(
+                f"\n{case}: "
+                + ", ".join(f"{name} {share:.0%}" for name, share in list(profile.items())[:6]),
+                end="",
+            )
+    return good
+
+
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
     parser.add_argument("--cpu", action="store_true", help="small models; the default with no GPU")
-    parser.add_argument("--out", type=Path, help="a JSON file for all figures and loss curves")
+    parser.add_argument("--compile", action="store_true", help="compiled rivals on a CPU too")
+    parser.add_argument("--out", type=Path, help="a JSON file for figures, curves and profiles")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
-    args = parser.parse_args()
+    args, began = parser.parse_args(), time.perf_counter()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"there is no case called {unknown.pop()}")
     tiny = args.cpu or not torch.cuda.is_available()
@@ -89,14 +130,14 @@ def main() -> int:
     print(f"{device}, torch {torch.__version__}, peak {peak / 1e12:.3g} TFLOP/s ({source})\n")
     columns = ["case", "loop", "median rate (range)", "lead of trainlib", "share of peak"]
     columns += ["memory", "start-up", "compiling", "loss differs by"]
-    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-    everything, good = {}, True
-    for case in args.cases or CASES:
-        everything[case] = measure(case, tiny)
-        good &= list(everything[case]) == contenders(case, tiny)
-        good &= report(case, everything[case], peak)
-        if args.out:
-            args.out.write_text(json.dumps(everything))
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
+    entries = [
+        Entry(case, name, CASES[case].gigabytes)
+        for case in args.cases or CASES
+        for name in contenders(case, tiny, args.compile)
+    ]
+    good = measure(entries, tiny, peak, args.out)
+    print(f"\n\n{time.perf_counter() - began:.0f} s in all")
     return 0 if good else 1
 
 

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
 from torch._dynamo.utils import calculate_time_spent
 
@@ -21,7 +22,7 @@ from trainlib.core.samplers import BucketSampler, Rows
 from trainlib.core.task import Batch
 from trainlib.core.trainer import fit
 
-WINDOWS = 4  # the timed updates are split into this many, for the spread
+WINDOWS = 8  # the timed updates are split into this many, and each is one turn
 
 
 @dataclass(frozen=True)
@@ -35,29 +36,34 @@ class Case:
     timed: int = 40
     tiny: dict[str, Any] = field(default_factory=dict)  # on top of `smoke`, in the CPU mode
     operations: Callable[[Any, Any, Rows], float] | None = None  # from `arithmetic`
+    gigabytes: float = 8  # a guess at what one contender needs of a GPU
+    tolerance: float = 0.03  # how far the mean losses of a window may differ
 
 
 class Job:
     """A case's model, starting weights and batches, and the clock of one contender."""
 
-    def __init__(self, case: Case, tiny: bool, folder: Path) -> None:
-        self.warm_up, timed = (4, 4 * WINDOWS) if tiny else (case.warm_up, case.timed)
+    def __init__(
+        self, case: Case, tiny: bool, folder: Path, wait_for_turn: Callable[[], None]
+    ) -> None:
+        self.warm_up, timed = (
+            (3, min(3 * WINDOWS, 2 * case.timed)) if tiny else (case.warm_up, case.timed)
+        )
         self.steps, self.window = self.warm_up + timed, timed // WINDOWS
-        fixed = {"total_steps": self.steps + 1, "schedule": "constant", "warmup_steps": 0}
+        fixed = {"total_steps": self.steps + 3, "schedule": "constant", "warmup_steps": 0}
         fixed |= {"from_config": True, "save_dir": folder, "progress": False, "preview_every": 0}
         fixed |= {"eval_every": 10**6, "eval_examples": 1, "save_each_epoch": False}
         own = case.tiny | {"device": "cpu"} if tiny else case.settings
-        own = {
-            name: value(folder.parent) if callable(value) else value for name, value in own.items()
-        }
-        kind = find_recipe(case.recipe)
-        self.config = kind.config_class.from_preset("smoke" if tiny else "full", **fixed | own)
-        self.device, assets = pick_device(self.config.device), folder.parent / "assets"
+        kind, assets = find_recipe(case.recipe), folder.parent / "assets"
         folder.mkdir()
-        if not assets.exists():  # the first contender's, so that all have one tokenizer
-            assets.mkdir()
-            torch.manual_seed(0)
-            kind.prepare(self.config, assets)
+        with FileLock(folder.parent / "lock"):  # the first one prepares, so all have one tokenizer
+            own = {name: v(folder.parent) if callable(v) else v for name, v in own.items()}
+            self.config = kind.config_class.from_preset("smoke" if tiny else "full", **fixed | own)
+            if not assets.exists():
+                assets.mkdir()
+                torch.manual_seed(0)
+                kind.prepare(self.config, assets)
+        self.device, self.wait_for_turn = pick_device(self.config.device), wait_for_turn
         torch.manual_seed(0)
         self.recipe = kind(self.config, assets)
         self.train, self.val = self.recipe.data()
@@ -68,7 +74,9 @@ class Job:
         count, timed_rows = case.operations, self.rows[self.warm_up :]
         self.operations = count and sum(count(self.recipe, self.train, r) for r in timed_rows)
         self.losses: list[Any] = []
-        self.marks: list[float] = []
+        self.counts: list[int] = []  # of each round, where they are not the batches' targets
+        self.marks: list[float] = []  # the end of the warm-up, then each window's start and end
+        self.unit, self.memory, self.shares = self.recipe.unit, 0, dict[str, float]()
         self.began = time.perf_counter()
 
     @cached_property
@@ -104,11 +112,28 @@ class Job:
             if self.device.type == "cuda":
                 torch.cuda.synchronize()
             self.marks.append(time.perf_counter())
+            self.memory = Hardware(None, self.device).peak_memory()
+            self.wait_for_turn()  # after the last window too: ending takes the device's time
+            self.marks.append(time.perf_counter())
+
+    @contextmanager
+    def profiling(self) -> Iterator[None]:
+        """Note each operation's share of the device's time in this block."""
+        with torch.profiler.profile() as found:
+            yield
+        cuda = self.device.type == "cuda"
+        events = [e for e in found.key_averages() if not cuda or e.device_type.name == "CUDA"]
+        times = {
+            e.key[:60]: e.self_device_time_total if cuda else e.self_cpu_time_total for e in events
+        }
+        longest = sorted(times, key=times.__getitem__, reverse=True)[:15]
+        self.shares = {name: times[name] / (sum(times.values()) or 1) for name in longest}
 
     def result(self) -> dict[str, Any]:
-        counts = [self.train.targets(rows) for rows in self.rows[self.warm_up :]]
+        counts = (self.counts or [self.train.targets(rows) for rows in self.rows])[self.warm_up :]
         windows = [counts[n : n + self.window] for n in range(0, len(counts), self.window)]
-        rates = [sum(c) / (b - a) for c, (a, b) in zip(windows, pairwise(self.marks), strict=True)]
+        spans = zip(self.marks[1:-1:2], self.marks[2::2], strict=True)
+        rates = [sum(c) / (b - a) for c, (a, b) in zip(windows, spans, strict=True)]
         losses = [float(loss) for loss in self.losses]
         ends = range(self.warm_up, self.steps + 1, self.window)
         return {
@@ -117,9 +142,10 @@ class Job:
             "compile_seconds": calculate_time_spent()["total_wall_time"],
             "window_losses": [statistics.fmean(losses[a:b]) for a, b in pairwise(ends)],
             "rates": rates,
-            "unit": self.recipe.unit,
+            "unit": self.unit,
+            "profile": self.shares,
             "start_up_seconds": self.marks[0] - self.began,
-            "peak_memory_gb": Hardware(None, self.device).peak_memory() / 1e9,
+            "peak_memory_gb": self.memory / 1e9,
             "losses": losses,
         }
 
@@ -137,17 +163,28 @@ def ours(job: Job, **changes: Any) -> None:
 
     class Ticking(Reporter):
         def update(self, row: Row, pace: Pace) -> None:
-            job.tick(row["batch_loss"])
+            if row["step"] <= job.steps:
+                job.tick(row["batch_loss"])
             if row["step"] == job.steps:
+                stack.enter_context(job.profiling())
+            if row["step"] == job.steps + 2:
+                stack.close()
                 raise _Timed
 
-    with suppress(_Timed):
+    with suppress(_Timed), ExitStack() as stack:
         fit(job.recipe, job.config.replace(**changes), job.train, job.val, [Ticking()])
 
 
-def stock_loop(job: Job, model: nn.Module, loss_of: Callable[[Batch], Tensor], fused: bool) -> None:
-    """A bf16 loop with one pass an update, which never waits for the device."""
-    optimizer = job.adamw(model.to(job.device).train(), fused=fused or None)
+def stock_loop(
+    job: Job,
+    model: nn.Module,
+    loss_of: Callable[[Batch], Tensor],
+    compile: bool = False,
+    dynamic: bool = False,
+) -> None:
+    """A bf16 loop with fused AdamW and one pass an update, which never waits for the device."""
+    optimizer = job.adamw(model.to(job.device).train(), fused=True)
+    loss_of = torch.compile(loss_of, dynamic=dynamic) if compile else loss_of
     for batch in job.on_device():
         with job.autocast():
             loss = loss_of(batch)
@@ -158,14 +195,28 @@ def stock_loop(job: Job, model: nn.Module, loss_of: Callable[[Batch], Tensor], f
         job.tick(loss)
 
 
-def stock_trainer(job: Job, model: nn.Module, batches: list[Batch], compile: bool = False) -> None:
-    """transformers' Trainer with bf16, TF32 and fused AdamW, on the same batches."""
+def stock_trainer(
+    job: Job,
+    model: nn.Module,
+    batches: list[Any],
+    compile: bool = False,
+    sft: dict[str, Any] | None = None,
+) -> None:
+    """transformers' Trainer with bf16, TF32 and fused AdamW, on the same batches.
+
+    With `sft`, it is TRL's SFTTrainer with those settings, and `batches` are its data sets.
+    """
     import transformers
 
     prefix = "Seq2Seq" if model.config.is_encoder_decoder else ""
+    kind, settings = (
+        getattr(transformers, prefix + name) for name in ("Trainer", "TrainingArguments")
+    )
+    if sft is not None:
+        from trl import SFTConfig as settings, SFTTrainer as kind
     config, cuda, latest = job.config, job.device.type == "cuda", []
 
-    class Watched(getattr(transformers, f"{prefix}Trainer")):
+    class Watched(kind):
         def get_train_dataloader(self) -> Any:
             return torch.utils.data.DataLoader(batches, batch_size=None, pin_memory=cuda)
 
@@ -177,7 +228,7 @@ def stock_trainer(job: Job, model: nn.Module, batches: list[Batch], compile: boo
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             job.tick(latest[0])
 
-    arguments = getattr(transformers, f"{prefix}TrainingArguments")(
+    arguments = settings(
         config.save_dir,
         max_steps=job.steps,
         lr_scheduler_type="constant",
@@ -185,14 +236,26 @@ def stock_trainer(job: Job, model: nn.Module, batches: list[Batch], compile: boo
         bf16=cuda,
         tf32=cuda,
         use_cpu=not cuda,
-        torch_compile=compile and cuda,
+        torch_compile=compile,
+        gradient_checkpointing=False,
         logging_nan_inf_filter=False,
         logging_strategy="no",
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **sft or {},
     )
     optimizers = job.adamw(model.to(job.device), fused=True), None
-    Watched(
-        model, arguments, train_dataset=batches, optimizers=optimizers, callbacks=[Ticking()]
-    ).train()
+    given = {"optimizers": optimizers, "callbacks": [Ticking()]}
+    if sft is None:
+        Watched(model, arguments, train_dataset=batches, **given).train()
+        return
+    words = job.recipe.chat.tokenizer
+    trainer = Watched(model, arguments, train_dataset=batches[0], processing_class=words, **given)
+    # TRL packs and collates each update's conversations, before the clock starts.
+    packing = trainer.args.packing
+    prepared = (
+        trainer._prepare_dataset(b, words, trainer.args, packing, None, "train") for b in batches
+    )
+    batches = [trainer.data_collator(list(rows)) for rows in prepared]
+    trainer.train()

@@ -1,18 +1,22 @@
 """The baselines of the four language recipes."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks import arithmetic
 from benchmarks.harness import Case, Job, mean_loss, ours, stock_loop, stock_trainer
+from benchmarks.nanogpt import NanoGPT
 from trainlib.core.losses import IGNORE
 from trainlib.core.task import Batch
 from trainlib.families.chat.causal import load_causal
 from trainlib.families.gpt.qwen import to_transformers
+from trainlib.families.seq2seq.model import architecture
 
 
 def _padded(tensor: Tensor, length: int, value: int) -> Tensor:
@@ -54,7 +58,7 @@ def gpt_plain(job: Job) -> None:
 
 
 def gpt_trainer(job: Job, compile: bool) -> None:
-    model = to_transformers(job.recipe.model)
+    model, job.recipe.model = to_transformers(job.recipe.model), None
     model.config.use_cache = False
     model.set_experts_implementation("grouped_mm")
     # Autocast does not cast for the grouped kernel, which is only fast in bf16.
@@ -70,13 +74,12 @@ class _Half(nn.Module):
         return weight.bfloat16()
 
 
-def gpt_compiled(job: Job) -> None:
-    def loss_of(batch: Batch) -> Tensor:
-        return mean_loss(job.recipe.model(batch["inputs"]), batch["labels"])
-
-    torch.set_float32_matmul_precision("high")
-    compiled = torch.compile(loss_of, disable=job.device.type != "cuda")
-    stock_loop(job, job.recipe.model, compiled, fused=True)
+def nanogpt(job: Job, compile: bool) -> None:
+    shape, job.recipe.model = job.recipe.model.shape, None
+    model = NanoGPT(
+        shape.vocab_size, shape.max_seq_len, shape.embed_dim, shape.n_layers, shape.n_heads
+    )
+    stock_loop(job, model, lambda batch: model(batch["inputs"], batch["labels"]), compile)
 
 
 def _peft_dora(job: Job) -> Any:
@@ -104,8 +107,31 @@ def chat_plain(job: Job) -> None:
     _accumulating(job, _peft_dora(job), _chat_batches(job, min(256, job.recipe.limit)))
 
 
-def chat_trainer(job: Job) -> None:
-    stock_trainer(job, _peft_dora(job), [_for_trainer(batch) for batch in _chat_batches(job, None)])
+def chat_trainer(job: Job, packing: bool, compile: bool = False) -> None:
+    """TRL's SFTTrainer: packed, or on the same batches of like length."""
+    from datasets import Dataset
+
+    def conversation(index: int) -> dict[str, list[int]]:
+        place = slice(*job.train.table[index, :2])
+        ids = job.train.tokens[place].astype("int64")
+        return {
+            "input_ids": ids.tolist(),
+            "labels": np.where(job.train.is_target[place], ids, IGNORE).tolist(),
+        }
+
+    sets = [Dataset.from_list(list(map(conversation, rows.indices))) for rows in job.rows]
+    stock_trainer(
+        job,
+        _peft_dora(job),
+        sets,
+        compile,
+        {"packing": packing, "max_length": min(256, job.recipe.limit)},
+    )
+
+
+def scripted_peer(job: Job) -> None:
+    model = job.recipe.model
+    stock_loop(job, model, lambda batch: mean_loss(model(batch["inputs"]), batch["labels"]))
 
 
 def scripted_plain(job: Job) -> None:
@@ -128,11 +154,14 @@ def scripted_plain(job: Job) -> None:
         job.tick(loss.item())
 
 
-def _pair_batches(job: Job, length: int | None) -> list[Batch]:
+def _pair_batches(job: Job) -> list[Batch]:
+    """Padded to the longest row."""
     batches = []
     for batch in job.batches:
-        source = length or int(batch["mask"].sum(1).max())
-        target = length or int((batch["labels"] != IGNORE).sum(1).max())
+        source, target = (
+            int(batch["mask"].sum(1).max()),
+            int((batch["labels"] != IGNORE).sum(1).max()),
+        )
         batches.append(
             {
                 "input_ids": _padded(batch["inputs"], source, 0),
@@ -143,65 +172,99 @@ def _pair_batches(job: Job, length: int | None) -> list[Batch]:
     return batches
 
 
-def seq2seq_plain(job: Job) -> None:
-    model = job.recipe.model.to(job.device).train()
-    optimizer = job.adamw(model)
-    for batch in _pair_batches(job, job.config.max_source_len):
-        loss = model(**{name: t.to(job.device) for name, t in batch.items()}, use_cache=False).loss
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), job.config.grad_clip)
-        optimizer.step()
-        optimizer.zero_grad()
-        job.tick(loss.item())
-
-
-def seq2seq_trainer(job: Job) -> None:
+def seq2seq_trainer(job: Job, compile: bool = False) -> None:
     job.recipe.model.config.use_cache = False
-    stock_trainer(job, job.recipe.model, _pair_batches(job, None))
+    stock_trainer(job, job.recipe.model, _pair_batches(job), compile)
 
 
-_WITH_8_BIT = {"trainlib": ours, "trainlib, 8-bit": partial(ours, optimizer="paged_adamw8bit")}
+def _thin_smollm(root: Path) -> Path:
+    """SmolLM2-135M's width, with a tenth of its depth and of its vocabulary."""
+    from transformers import LlamaConfig
+
+    sizes = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+    }
+    LlamaConfig(
+        vocab_size=4928, num_hidden_layers=3, tie_word_embeddings=True, **sizes
+    ).save_pretrained(root / "shape")
+    return root / "shape"
+
+
+def _thin_t5(root: Path) -> Path:
+    """flan-t5-small's width, with a quarter of its depth and of its vocabulary."""
+    shape = architecture("google/flan-t5-small")
+    shape.update({"num_layers": 2, "num_decoder_layers": 2, "vocab_size": 8032})
+    shape.save_pretrained(root / "shape")
+    return root / "shape"
+
+
 _DENSE = {"n_experts": 1, "embed_dim": 768, "n_layers": 12, "n_heads": 12, "ffn_dim": 2048}
-_DENSE |= {"vocab_size": 50_304, "max_seq_len": 1024, "batch_size": 32, "accumulate_steps": 1}
+_DENSE |= {"vocab_size": 50_304, "max_seq_len": 1024, "batch_size": 16, "accumulate_steps": 1}
 # `full` at half its width and length, a third of its depth and a quarter of its vocabulary.
-_SMALL = {"vocab_size": 8000, "embed_dim": 128, "n_heads": 4, "max_seq_len": 128, "n_experts": 8}
-_SMALL |= {"batch_size": 2, "accumulate_steps": 8, "lr": 3e-4}
+SMALL_GPT = {"vocab_size": 8000, "embed_dim": 128, "n_heads": 4, "max_seq_len": 128, "n_experts": 8}
+SMALL_GPT |= {"batch_size": 2, "accumulate_steps": 8, "lr": 3e-4, "micro_batch_size": 16}
+SMALL_CHAT = {"base_model": _thin_smollm, "rank": 16, "alpha": 32, "lr": 3e-4, "batch_size": 16}
 CASES = {
     "gpt": Case(
         "gpt",
-        _WITH_8_BIT
-        | {"plain": gpt_plain, "peer": partial(gpt_trainer, compile=False)}
+        {"trainlib": ours, "plain": gpt_plain, "peer": partial(gpt_trainer, compile=False)}
         | {"peer, compiled": partial(gpt_trainer, compile=True)},
         timed=24,
-        tiny=_SMALL | {"micro_batch_size": 16},
+        tiny=SMALL_GPT,
         operations=arithmetic.gpt,
     ),
     "dense": Case(
         "gpt",
-        {"trainlib": ours, "peer": gpt_compiled},
+        {
+            "trainlib": ours,
+            "peer": partial(nanogpt, compile=False),
+            "peer, compiled": partial(nanogpt, compile=True),
+        },
         _DENSE,
-        tiny=_SMALL | {"n_experts": 1, "batch_size": 16, "accumulate_steps": 1},
+        tiny=SMALL_GPT | {"n_experts": 1, "ffn_dim": 344},  # as many weights as the rival's
         operations=arithmetic.gpt,
+        gigabytes=22,
+        tolerance=0.1,  # it is another architecture
     ),
     "chat": Case(
         "chat",
-        {"trainlib": ours, "plain": chat_plain, "peer": chat_trainer},
+        {"trainlib": ours, "plain": chat_plain, "peer": partial(chat_trainer, packing=True)}
+        | {"peer, buckets": partial(chat_trainer, packing=False)}
+        | {"peer, compiled": partial(chat_trainer, packing=True, compile=True)},
         warm_up=12,
-        timed=12,
+        timed=16,
+        tiny=SMALL_CHAT,
         operations=arithmetic.chat,
     ),
     "scripted": Case(
         "scripted",
-        {"trainlib": ours, "plain": scripted_plain},
-        timed=100,
+        {"trainlib": ours, "plain": scripted_plain, "peer": scripted_peer},
+        timed=96,
         tiny={"vocab_size": 2048, "embed_dim": 128, "ffn_dim": 512, "max_seq_len": 128},
         operations=arithmetic.scripted,
+        gigabytes=5,
     ),
     "seq2seq": Case(
         "seq2seq",
-        {"trainlib": ours, "plain": seq2seq_plain, "peer": seq2seq_trainer},
+        {
+            "trainlib": ours,
+            "peer": seq2seq_trainer,
+            "peer, compiled": partial(seq2seq_trainer, compile=True),
+        },
         warm_up=24,
         timed=24,
+        tiny={
+            "base_model": _thin_t5,
+            "from_config": True,
+            "new_tokens": 3000,
+            "batch_size": 32,
+            "lr": 3e-4,
+        },
         operations=arithmetic.seq2seq,
+        gigabytes=20,
+        tolerance=0.05,  # each draws its own dropout
     ),
 }

@@ -1,13 +1,13 @@
-"""The baselines of speech and pictures. Their data is random, in the usual shapes."""
+"""The rivals for speech and pictures."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from benchmarks.harness import Case, Job, mean_loss, ours, stock_loop
 from trainlib.core.losses import IGNORE
@@ -17,6 +17,8 @@ from trainlib.families.flow.unet import unet_velocity
 
 def _shards(root: Path) -> Path:
     random, folder = np.random.default_rng(0), root / "shards"
+    if folder.exists():
+        return folder
     rows = [
         {
             "text_ids": torch.tensor(random.integers(256, size=frames // 4)),
@@ -31,11 +33,8 @@ def _shards(root: Path) -> Path:
 
 
 def tts_loop(job: Job, compile: bool) -> None:
-    """Random batches, padded to their longest row."""
-    random, buckets, model = np.random.default_rng(0), job.train.buckets(), job.recipe.model
-    for number, rows in enumerate(job.rows):
-        indices = random.choice(len(buckets), len(rows), replace=False)
-        job.rows[number] = replace(rows, indices=indices, bucket=int(buckets[indices].max()))
+    """The same batches of like length, padded to their longest row."""
+    model = job.recipe.model
     for batch in job.batches:
         steps = int((batch["labels"] != IGNORE).any(2).any(0).nonzero().max()) + 1
         batch["text"] = batch["text"][:, : int((batch["text"] >= 0).sum(1).max())].contiguous()
@@ -44,10 +43,19 @@ def tts_loop(job: Job, compile: bool) -> None:
     def loss_of(batch: Batch) -> Tensor:
         return mean_loss(model(batch["text"], batch["speaker"], batch["inputs"]), batch["labels"])
 
-    compiled = torch.compile(
-        loss_of, dynamic=True, disable=not compile or job.device.type != "cuda"
-    )
-    stock_loop(job, model, compiled, fused=compile)
+    stock_loop(job, model, loss_of, compile, dynamic=True)
+
+
+def voice_loop(job: Job, compile: bool) -> None:
+    """No library has this model, so the rival is a bare loop around the recipe's own loss."""
+    for batch, rows in zip(job.batches, job.rows, strict=True):
+        batch |= {"weight": torch.ones(len(rows)), "count": torch.tensor(job.train.targets(rows))}
+
+    def loss_of(batch: Batch) -> Tensor:
+        loss = job.recipe.loss(batch)
+        return (loss.total + loss.penalty - torch.as_tensor(loss.penalty).detach()) / batch["count"]
+
+    stock_loop(job, job.recipe.model, loss_of, compile, dynamic=True)
 
 
 def _latents(root: Path) -> Path:
@@ -72,51 +80,49 @@ def _flow_loss(job: Job, batch: Batch) -> Tensor:
     return F.mse_loss(guess.float(), batch["velocity"])
 
 
-def flow_plain(job: Job) -> None:
-    """fp32 with TF32, gradient checkpointing, an 8-bit optimizer for each tensor, full padding."""
-    from bitsandbytes.optim import AdamW8bit
-
-    torch.set_float32_matmul_precision("high")
-    unet, config = job.recipe.model.to(job.device).train(), job.config
-    unet.enable_gradient_checkpointing()
-    settings = {"lr": config.lr, "betas": (config.beta1, config.beta2), "eps": config.eps}
-    optimizers = [AdamW8bit([weight], **settings) for weight in unet.parameters()]
-    for batch in job.on_device():
-        for name in ("ids", "real", "places", "text_mask"):
-            batch[name] = F.pad(batch[name], (0, config.max_text_tokens - batch[name].size(1)))
-        loss = _flow_loss(job, batch)
-        loss.backward()
-        nn.utils.clip_grad_norm_(unet.parameters(), config.grad_clip)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        job.tick(loss.item())
+def flow_peer(job: Job, compile: bool) -> None:
+    unet = (
+        job.recipe.model.to(memory_format=torch.channels_last)
+        if job.device.type == "cuda"
+        else job.recipe.model
+    )
+    if compile:
+        unet.compile_repeated_blocks()
+    stock_loop(job, unet, partial(_flow_loss, job))
 
 
-def flow_peer(job: Job) -> None:
-    stock_loop(job, job.recipe.model, partial(_flow_loss, job), fused=True)
+def _peers(loop: Callable[[Job, bool], None]) -> dict[str, Callable[[Job], None]]:
+    return {"peer": lambda job: loop(job, False), "peer, compiled": lambda job: loop(job, True)}
 
 
+_RECORDED = {"trainlib": ours, "trainlib, graphs": partial(ours, cuda_graphs=True)}
 CASES = {
     "tts": Case(
         "tts",
-        {
-            "trainlib": ours,
-            "plain": partial(tts_loop, compile=False),
-            "peer": partial(tts_loop, compile=True),
-        },
+        _RECORDED | _peers(tts_loop),
         {"data_path": _shards},
         warm_up=60,
-        timed=60,
+        timed=64,
         tiny={"embed_dim": 128, "n_heads": 4, "ffn_dim": 192, "batch_size": 16, "lr": 3e-4},
+    ),
+    "voice": Case(
+        "voice",
+        _RECORDED | _peers(voice_loop),
+        {"optimizer": "adamw", "max_clips": 100, "epochs": None},
+        warm_up=30,
+        timed=64,
+        tiny={"embed_dim": 128, "encoder_layers": 3, "decoder_layers": 4, "lr": 3e-4},
+        gigabytes=3,
+        tolerance=0.05,  # each draws its own dropout
     ),
     "flow": Case(
         "flow",
-        {"trainlib": ours, "trainlib, compiled": partial(ours, compile=True)}
-        | {"plain": flow_plain, "peer": flow_peer},
-        {"data_path": _latents, "batch_size": 16, "text_cache_gb": 0},
+        {"trainlib": ours, "trainlib, compiled": partial(ours, compile=True)} | _peers(flow_peer),
+        # No rival averages its weights.
+        {"data_path": _latents, "batch_size": 4, "text_cache_gb": 0, "ema_decay": 0},
         warm_up=3,
         timed=8,
-        tiny={"text_cache_gb": 0, "unet_channels": (96,), "resolution": 32},
+        tiny={"text_cache_gb": 0, "unet_channels": (96,), "resolution": 32, "ema_decay": 0},
+        gigabytes=34,
     ),
 }

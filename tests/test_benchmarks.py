@@ -38,6 +38,14 @@ def test_a_loop_that_learns_less_fails_the_benchmark(last, agrees):
     assert report("gpt", results, peak=1) == agrees
 
 
+def test_contenders_share_a_card_as_far_as_they_fit():
+    from benchmarks.turns import Entry, waves
+
+    entries = [Entry(case, "", size) for case, size in [("a", 30), ("a", 30), ("b", 30), ("c", 5)]]
+    assert ["".join(one.case for one in wave) for wave in waves(entries, 80)] == ["aac", "b"]
+    assert ["".join(one.case for one in wave) for wave in waves(entries, None)] == ["aa", "b", "c"]
+
+
 @pytest.mark.slow
 def test_every_contender_runs_on_a_cpu_and_learns_alike():
     subprocess.run([sys.executable, "-m", "benchmarks", "--cpu"], cwd=ROOT, check=True)
