@@ -16,7 +16,8 @@ from trainlib.core.losses import IGNORE
 from trainlib.core.task import Batch
 from trainlib.families.chat.causal import load_causal
 from trainlib.families.gpt.qwen import to_transformers
-from trainlib.families.seq2seq.model import architecture
+from trainlib.families.seq2seq.embeddings import head_is_tied
+from trainlib.families.seq2seq.model import architecture, build_model
 
 
 def _padded(tensor: Tensor, length: int, value: int) -> Tensor:
@@ -173,8 +174,13 @@ def _pair_batches(job: Job) -> list[Batch]:
 
 
 def seq2seq_trainer(job: Job, compile: bool = False) -> None:
-    job.recipe.model.config.use_cache = False
-    stock_trainer(job, job.recipe.model, _pair_batches(job), compile)
+    weights, shape = job.recipe.model.state_dict(), job.recipe.model.config
+    tied, job.recipe.model = head_is_tied(job.recipe.model), None
+    model = build_model(shape, tied)  # with none of trainlib's layers
+    model.load_state_dict(weights)
+    model.config.use_cache = False
+    del weights
+    stock_trainer(job, model, _pair_batches(job), compile)
 
 
 def _thin_smollm(root: Path) -> Path:

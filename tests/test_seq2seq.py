@@ -389,3 +389,21 @@ def test_real_flan_t5_writes_the_whole_sample_and_keeps_its_english(tmp_path):
     known = architecture(name)
     for size in ("d_model", "d_ff", "d_kv", "num_heads", "num_decoder_layers", "dense_act_fn"):
         assert getattr(known, size) == getattr(base.config, size)
+
+
+def test_quick_dropout_drops_its_share_and_repeats_its_mask_from_a_seed():
+    from torch.utils.checkpoint import checkpoint
+
+    from trainlib.models._dropout import QuickDropout, quicken_dropout
+
+    quicken_dropout(model := torch.nn.Sequential(torch.nn.Dropout(0.3)))
+    assert type(model[0]) is QuickDropout
+    x = torch.ones(301, 333, requires_grad=True)
+    torch.manual_seed(0)
+    first, second = checkpoint(model, x, use_reentrant=False), model(x)
+    assert (first == 0).float().mean().item() == pytest.approx(0.3, abs=0.005)
+    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.09, abs=0.005)
+    assert first.max().item() == pytest.approx(1 / 0.7, rel=1e-4)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+    torch.manual_seed(0)
+    assert torch.equal(model(x), first) and torch.equal(model.eval()(x), x)

@@ -166,3 +166,20 @@ def test_word_errors_ignore_how_numbers_are_written():
     assert word_error_rate(["june ninth at ten thirty a.m."], ["June 9th at 10.30 AM"]) == 0
     assert word_error_rate(["nine two six zero eight seven"], ["926-087."]) == 0
     assert word_error_rate(["1 2 3 4", "5"], ["1 3 9", "5 5"]) == 3 / 5
+
+
+def test_the_quick_cpu_blocks_have_the_plain_ones_gradients():
+    torch.manual_seed(0)
+    model = SpeechModel(SpeechShape(20, 2, 10, 6, 24, 3, 16, 2, 2))
+    for weight in model.parameters():
+        weight.data += 0.3 * torch.randn_like(weight)
+    text = torch.tensor([[3, 4, 5, 6], [7, 8, -1, -1]])
+    speaker, codes, found = torch.randn(2, 6), torch.randint(10, (2, 7, 2)), []
+    towards = torch.randn_like(model(text, speaker, codes))
+    for quick in (True, False):
+        logits = model(text, speaker, codes, quick)
+        slopes = torch.autograd.grad((logits * towards).sum(), list(model.parameters()))
+        found.append([logits, *slopes])
+    assert not torch.equal(found[0][0], found[1][0])  # they round differently
+    for quick, plain in zip(*found, strict=True):
+        assert (quick - plain).norm() < 1e-4 * plain.norm()

@@ -56,6 +56,7 @@ from trainlib.families.seq2seq.vocabulary import (
     squeeze,
     train_unigram,
 )
+from ..models._dropout import quicken_dropout
 from ..models.sampling import seeded
 
 # %% ../../nbs/recipes/seq2seq.ipynb #2783c0b8
@@ -284,6 +285,8 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
         settings = read_json(assets / "seq2seq.json")
         self.form, self.tokenizer = PairFormat(**settings["format"]), load_tokenizer(assets)
         self.model = build_model(architecture(str(assets)), settings["tied_head"])
+        if config._began > 2:  # an older run goes on with the masks that it would have drawn
+            quicken_dropout(self.model)
         self.model.generation_config = pretrained(GenerationConfig, assets)
         self._skips_layers = any(getattr(*rate) for rate in _rates(self.model.config, "layerdrop"))
         if "t5" in self.model.config.model_type:

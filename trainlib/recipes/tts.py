@@ -178,11 +178,11 @@ class TTSRecipe(Recipe[TTSConfig]):
         self.loading_code = speaking_code(front_end, config.preview_prompt or "hello")
 
     def loss(self, batch: Batch) -> Loss:
-        if self._trims(batch):
+        if quick := self._trims(batch):
             steps = int((batch["labels"] != IGNORE).any(2).any(0).nonzero().max()) + 1
             batch = batch | {name: batch[name][:, :steps] for name in ("inputs", "labels")}
             batch["text"] = batch["text"][:, (batch["text"] >= 0).any(0)]
-        logits = self.model(batch["text"], batch["speaker"], batch["inputs"])
+        logits = self.model(batch["text"], batch["speaker"], batch["inputs"], quick)
         labels, weight = batch["labels"], batch["weight"]
         total = token_loss(logits, labels, weight)
         if self.model.training:

@@ -34,7 +34,7 @@ class _SlicedLoss(torch.autograd.Function):
         ctx: Any, features: Tensor, table: Tensor, labels: Tensor, weights: Tensor, one: _Slice
     ) -> Tensor:
         # A slice should be small beside the memory, but large enough to keep the device busy.
-        rows = max(256, (1 << (28 if features.is_cuda else 21)) // len(table))
+        rows = max(512, (1 << (28 if features.is_cuda else 21)) // len(table))
         losses, for_features, for_table = [], [], torch.zeros_like(table, dtype=torch.float32)
         for x, y, w in zip(
             features.split(rows), labels.split(rows), weights.split(rows), strict=True

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core.errors import UserError
-from ._on_cpu import run_block, suits
 from ...models._decoding import Stepper
+from ...models._on_cpu import run_block, suits
 from ...models.attention import KVCache, RMSNorm, Rotation, SelfAttention, rotation
 from ...models.experts import FeedForward, MixtureOfExperts, Routing
 from ...models.sampling import Sampling, _NextLogits, _write_tokens

@@ -5,6 +5,7 @@ __all__ = ['SpeechShape', 'teacher_forcing', 'EncodedText', 'CrossAttention', 'S
 
 # %% ../../../nbs/families/speech/model.ipynb #1e72f545
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from ...core.errors import UserError
 from ...core.losses import IGNORE
+from ...models._on_cpu import run_block, suits
 from ...models.attention import KVCache, RMSNorm, Rotation, SelfAttention, rotation
 from ...models.experts import FeedForward
 
@@ -114,7 +116,9 @@ class _EncoderBlock(nn.Module):
         self.attention_norm, self.attention = RMSNorm(width), SelfAttention(width, shape.n_heads)
         self.mlp_norm, self.mlp = RMSNorm(width), FeedForward(width, shape.ffn_dim)
 
-    def forward(self, x: Tensor, turn: Rotation, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, turn: Rotation, mask: Tensor, quick: bool = False) -> Tensor:
+        if quick and suits(self, x):
+            return run_block(self, x, turn, mask)[0]
         x = x + self.dropout(self.attention(self.attention_norm(x), turn, mask=mask))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
@@ -128,8 +132,15 @@ class _DecoderBlock(nn.Module):
         self.mlp_norm, self.mlp = RMSNorm(width), FeedForward(width, shape.ffn_dim)
 
     def forward(
-        self, x: Tensor, turn: Rotation, text: EncodedText, cache: _LayerCache | None
+        self,
+        x: Tensor,
+        turn: Rotation,
+        text: EncodedText,
+        cache: _LayerCache | None,
+        quick: bool = False,
     ) -> Tensor:
+        if quick and cache is None and suits(self, x, CrossAttention):
+            return run_block(self, x, turn, None, partial(self.cross, text=text))[0]
         of_speech, of_text = cache or (None, None)
         x = x + self.dropout(self.attention(self.attention_norm(x), turn, of_speech))
         x = x + self.dropout(self.cross(self.cross_norm(x), text, of_text))
@@ -162,27 +173,32 @@ class SpeechModel(nn.Module):
         x = x * width**0.5 + 0.5 * torch.cat(rotation(positions, width), -1)
         return x, rotation(positions, width // self.shape.n_heads)
 
-    def encode(self, text: Tensor, speaker: Tensor) -> EncodedText:
+    def encode(self, text: Tensor, speaker: Tensor, quick: bool = False) -> EncodedText:
         """`text` is (rows, tokens), padded with -1. Only the direction of `speaker` counts."""
         mask = (text >= 0)[:, None, None]
         voice = self.speaker_projection(F.normalize(speaker))[:, None]
         x, turn = self._placed(self.text_embedding(text.clamp_min(0)) + voice)
         for block in self.encoder:
-            x = block(x, turn, mask)
+            x = block(x, turn, mask, quick)
         return EncodedText(self.encoder_norm(x), mask, voice)
 
     def decode(
-        self, inputs: Tensor, text: EncodedText, caches: list[_LayerCache] | None = None
+        self,
+        inputs: Tensor,
+        text: EncodedText,
+        caches: list[_LayerCache] | None = None,
+        quick: bool = False,
     ) -> Tensor:
         """`inputs` (rows, steps, codebooks) to logits (rows, steps, codebooks, tokens)."""
         books, tokens = self.shape.n_codebooks, self.shape.tokens
         x = self.code_embedding(inputs + tokens * torch.arange(books, device=inputs.device)).sum(2)
         x, turn = self._placed(x + text.voice, caches[0][0].length if caches else 0)
         for number, block in enumerate(self.decoder):
-            x = block(x, turn, text, caches[number] if caches else None)
+            x = block(x, turn, text, caches[number] if caches else None, quick)
         return F.linear(self.decoder_norm(x), self.code_embedding.weight).unflatten(
             -1, (books, tokens)
         )
 
-    def forward(self, text: Tensor, speaker: Tensor, inputs: Tensor) -> Tensor:
-        return self.decode(inputs, self.encode(text, speaker))
+    def forward(self, text: Tensor, speaker: Tensor, inputs: Tensor, quick: bool = False) -> Tensor:
+        """`quick` trains faster on a CPU, but allows no second derivative."""
+        return self.decode(inputs, self.encode(text, speaker, quick), quick=quick)
