@@ -394,7 +394,7 @@ def test_real_flan_t5_writes_the_whole_sample_and_keeps_its_english(tmp_path):
 def test_quick_dropout_drops_its_share_and_repeats_its_mask_from_a_seed():
     from torch.utils.checkpoint import checkpoint
 
-    from trainlib.models._dropout import QuickDropout, quicken_dropout
+    from trainlib.families.seq2seq._dropout import QuickDropout, quicken_dropout
 
     quicken_dropout(model := torch.nn.Sequential(torch.nn.Dropout(0.3)))
     assert type(model[0]) is QuickDropout

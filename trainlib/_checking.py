@@ -16,6 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import trainlib
 from ._check_worker import MACHINE
 from .core.errors import UserError, say
 from .core.files import write_json
@@ -54,7 +55,7 @@ def _scrubbed(value: Any, scratch: str) -> Any:
         if re.search("(?i)TOKEN|KEY|SECRET|PASSW|CREDENTIAL", name) and len(secret) >= 8:
             value = value.replace(secret, "<secret>")
     value = re.sub(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^\s/@]+(?=@)", "<secret>", value)
-    places = {scratch: "<temporary>", str(Path(__file__).parent): "trainlib"}
+    places = {scratch: "<temporary>", trainlib.__path__[0]: "trainlib"}
     places |= {sys.prefix: "<python>", sys.base_prefix: "<python>", str(Path.home()): "~"}
     for place in sorted(places, key=len, reverse=True):
         if len(Path(place).parts) > 1:

@@ -117,9 +117,11 @@ class Recipe(Task, Generic[_C]):
         return cls._generate(opened, [options.prompt], options)[0]
 
     def _trims(self, batch: Batch) -> bool:
-        """Whether to cut off the padding that all rows have. Only a CPU in fp32 likes any shape."""
+        """Whether to cut off the padding that all rows have. Only eager fp32 on a CPU gains."""
         plain = batch["weight"].device.type == "cpu" and not torch.is_autocast_enabled("cpu")
-        return plain and self.config._began > 2 and not torch.compiler.is_compiling()
+        if not plain or self.config._began <= 2 or torch.compiler.is_compiling():
+            return False
+        return not any(part._compiled_call_impl for part in self.to_compile())
 
     def _load_export(self) -> None:
         """Take the weights of the export that was given to `__init__` as its assets."""

@@ -524,7 +524,9 @@ class FlowRecipe(Recipe[FlowConfig]):
 
     @classmethod
     def _open(cls, export: Path, device: str) -> tuple[Painter, dict[str, Any]]:
-        return Painter.load(export, pick_device(device)), read_json(export / "sampling.json")
+        painter = Painter.load(export, pick_device(device))
+        painter.text.tokenize([""], bucketed=False)  # a damaged template shows only when it is used
+        return painter, read_json(export / "sampling.json")
 
     @classmethod
     def _generate(cls, opened: Any, prompts: Sequence[str], options: Any) -> list[str]:

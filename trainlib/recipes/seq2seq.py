@@ -33,6 +33,7 @@ from ..data._sources import Data, find_data, held_out_files, sampled
 from ..data._split import Split
 from ..data.reading import existing, files_in, report_skipped, sample_path
 from ..data.tokenizers import load_tokenizer
+from ..families.seq2seq._dropout import quicken_dropout
 from ..families.seq2seq._rescaling import rescale
 from ..families.seq2seq.embeddings import grow_embeddings, head_is_tied
 from trainlib.families.seq2seq.model import (
@@ -56,7 +57,6 @@ from trainlib.families.seq2seq.vocabulary import (
     squeeze,
     train_unigram,
 )
-from ..models._dropout import quicken_dropout
 from ..models.sampling import seeded
 
 # %% ../../nbs/recipes/seq2seq.ipynb #2783c0b8
