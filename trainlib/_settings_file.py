@@ -5,7 +5,7 @@ __all__ = ['with_file']
 
 # %% ../nbs/settings_file.ipynb #edd3d07a
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
@@ -16,7 +16,7 @@ from .data.reading import existing, open_text
 
 # %% ../nbs/settings_file.ipynb #9401d033
 class _AsText(yaml.SafeLoader):
-    yaml_implicit_resolvers = {
+    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
         first: [(tag, form) for tag, form in kinds if tag.endswith((":null", ":merge"))]
         for first, kinds in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
