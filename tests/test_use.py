@@ -37,6 +37,7 @@ def test_a_list_gets_what_each_prompt_gets_alone(name, temperature, trained, tmp
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_replies_that_end_at_different_times_are_batched_too(tmp_path, kind):
     save_base(tmp_path / "base", train_tokenizer([""], 259), kind, max_position_embeddings=32)
     rows = [

@@ -6,6 +6,7 @@ __all__ = ['Replier']
 # %% ../../../nbs/families/chat/replying.ipynb #10d16875
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from inspect import signature
 from os.path import commonprefix
 from typing import Any
 
@@ -22,9 +23,11 @@ from ...models.sampling import Sampling
 def _from_shared_opening(model: Any, prompts: Written, count: int, choose: Chooser) -> Written:
     active, cache, ends = list(prompts), None, _ends(model)
     shared = len(commonprefix([ids[:-1] for ids in prompts.values()])) * (len(prompts) > 1)  # noqa: RUF071
+    # transformers has renamed this argument, and the output of the same name.
+    name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
     if shared:
         opening = torch.tensor([prompts[active[0]][:shared]], device=model.device)
-        cache = model(opening, use_cache=True, logits_to_keep=1).past_key_values
+        cache = model(opening, use_cache=True, logits_to_keep=1)[name]
         cache.batch_repeat_interleave(len(active))
     width = max(map(len, prompts.values()))
     rows = [ids[:shared] + [-1] * (width - len(ids)) + ids[shared:] for ids in prompts.values()]
@@ -40,11 +43,11 @@ def _from_shared_opening(model: Any, prompts: Written, count: int, choose: Choos
             fresh,
             attention_mask=mask,
             position_ids=positions,
-            past_key_values=cache,
             use_cache=True,
             logits_to_keep=1,
+            **{name: cache},
         )
-        tokens, cache = choose(out.logits[:, -1], active), out.past_key_values
+        tokens, cache = choose(out.logits[:, -1], active), out[name]
         kept = [n for n, token in enumerate(tokens) if token not in ends]
         if not kept:
             break
