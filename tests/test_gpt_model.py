@@ -7,11 +7,12 @@ from trainlib.core.errors import UserError
 from trainlib.core.optimizers import Updater
 from trainlib.data.tokenizers import train_tokenizer
 from trainlib.families.gpt.balance import balance, revive
-from trainlib.families.gpt.model import GPT, GPTShape, continue_ids
+from trainlib.families.gpt.model import GPT, GPTShape, _stepper, continue_ids
 from trainlib.families.gpt.qwen import load_into, save_gpt, shape_of
 from trainlib.models.attention import KVCache
 from trainlib.models.experts import MixtureOfExperts, Routing, _all_then_pick, _grouped
 from trainlib.models.sampling import Sampling, seeded
+from trainlib.recipes._text import Writer
 
 
 def gpt(experts=4, layers=2, hidden=24):
@@ -137,3 +138,15 @@ def test_a_hook_on_a_layer_still_runs_in_training():
     model.blocks[0].mlp.down.register_forward_hook(lambda *_: seen.append(1))
     model.features(torch.zeros(1, 4, dtype=torch.long), quick=True)
     assert seen
+
+
+@pytest.mark.parametrize("count", [9, 10])  # the window of 16 just holds all, and just does not
+def test_padded_prompts_are_continued_as_each_is_alone(count):
+    model, prompts, passes = gpt(), [[5], [9, 8, 7, 6, 5, 4, 3], [20, 30, 40]], []
+    stop = continue_ids(model, prompts[2], 3, Sampling(0))[-1]
+    alone = [continue_ids(model, ids, count, Sampling(0), stop=stop) for ids in prompts]
+    tokenizer = type("Tokens", (), {"eos_token_id": stop, "__len__": lambda _: 300})()
+    model.norm.register_forward_hook(lambda *_: passes.append(1))
+    writer = Writer(lambda: _stepper(model), tokenizer, 16, True)
+    assert writer.after(prompts, count, Sampling(0), [0] * 3) == alone
+    assert len(set(map(len, alone))) > 1 and (len(passes) <= count) == (count == 9)

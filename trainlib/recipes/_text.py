@@ -27,7 +27,7 @@ from trainlib.data.text import (
     text_measures,
 )
 from ..data.tokenizers import encode
-from ..models._decoding import Chooser, Stepper, in_batches, in_step
+from ..models._decoding import Chooser, Stepper, Written, in_batches, in_step
 from ..models.sampling import Sampling
 
 # %% ../../nbs/recipes/text.ipynb #839dd56f
@@ -40,6 +40,7 @@ class Writer(NamedTuple):
     stepper: Callable[[], Stepper]  # a new one for each batch
     tokenizer: Any
     window: int
+    takes_padding: bool = False
 
     def after(
         self, prompts: Sequence[list[int]], count: int, how: Sampling, seeds: Sequence[int | None]
@@ -48,9 +49,14 @@ class Writer(NamedTuple):
         if end is None and not all(prompts):
             raise UserError("This tokenizer has no end token to start from. Give a prompt.")
         starts = [ids[-self.window :] or [end] for ids in prompts]
-        return in_batches(
-            starts, count, choose, lambda some: in_step(self.stepper(), some, count, choose, end)
-        )
+
+        def write(some: Written) -> Written:
+            width = max(map(len, some.values()))
+            if self.takes_padding and width + count <= self.window:
+                some = {row: [-1] * (width - len(ids)) + ids for row, ids in some.items()}
+            return in_step(self.stepper(), some, count, choose, end)
+
+        return in_batches(starts, count, choose, write)
 
     def write(
         self, prompts: Sequence[str], count: int, how: Sampling, seeds: Sequence[int | None]

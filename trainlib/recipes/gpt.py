@@ -294,14 +294,16 @@ class GPTRecipe(TextRecipe[GPTConfig]):
         return super()._in_effect() | asdict(shape) | dict.fromkeys(unused)
 
     def _writer(self) -> Writer:
-        return Writer(partial(_stepper, self.model), self.tokenizer, self._window)
+        return Writer(partial(_stepper, self.model), self.tokenizer, self._window, True)
 
     @classmethod
     def _open(cls, export: Path, device: str) -> Writer:
         model = GPT(shape_of(export)).eval()
         load_into(model, export)
         model.to(pick_device(device))
-        return Writer(partial(_stepper, model), load_tokenizer(export), model.shape.max_seq_len)
+        return Writer(
+            partial(_stepper, model), load_tokenizer(export), model.shape.max_seq_len, True
+        )
 
     def _load_export(self) -> None:
         load_into(self.model, self.assets)

@@ -117,7 +117,7 @@ def _with_cache(model: GPT) -> _NextLogits:
 
 
 def _stepper(model: GPT) -> Stepper:
-    """As `_with_cache`, for several texts of one length."""
+    """As `_with_cache`, for several texts of one length. -1 is padding, if the window holds all."""
     limit, device = model.shape.max_seq_len, model.embedding.weight.device
     caches: list[KVCache] = []
 
@@ -129,7 +129,11 @@ def _stepper(model: GPT) -> Stepper:
         for cache in caches:
             if cache.held and len(kept) < len(cache.held[0]):
                 cache.held = cache.held[0][kept], cache.held[1][kept]
-        features, _ = model.features(fresh.to(device), caches)
+        mask = None
+        if ids[:, 0].min() < 0:  # padding sees only itself, and nothing else sees it
+            back = torch.arange(ids.size(1))[-fresh.size(1) :, None] - torch.arange(ids.size(1))
+            mask = ((back == 0) | ((back > 0) & (ids >= 0)[:, None, None])).to(device)
+        features, _ = model.features(fresh.clamp_min(0).to(device), caches, mask)
         return F.linear(features[:, -1], model.embedding.weight)
 
     return next_logits
