@@ -123,7 +123,7 @@ class TextRecipe(Recipe[_C]):
             survey = replace(survey, **repeats(texts[0]._contents(), texts[1]._contents()))
         survey.skipped = [why for text in texts for why in getattr(text, "skipped", ())]
         starts = np.flatnonzero(train.tokens == tokenizer.eos_token_id)
-        if len(starts):
+        if len(starts) > 1:
             survey.lengths[f"tokens in each of {len(starts):,} documents"] = np.diff(
                 [*starts, len(train.tokens)]
             )
