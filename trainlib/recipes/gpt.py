@@ -185,6 +185,10 @@ def _sizes_for(config: GPTConfig) -> dict[str, int]:
     return sizes | {"ffn_dim": config.ffn_dim or 4 * config.embed_dim // sizes["experts_per_token"]}
 
 # %% ../../nbs/recipes/gpt.ipynb #31b07f4b
+def _writer_of(model: GPT, tokenizer: Any) -> Writer:
+    return Writer(partial(_stepper, model), tokenizer, model.shape.max_seq_len, takes_padding=True)
+
+
 class GPTRecipe(TextRecipe[GPTConfig]):
     """Train a mixture-of-experts GPT on text, rows of text, or a .bin of token ids."""
 
@@ -294,16 +298,14 @@ class GPTRecipe(TextRecipe[GPTConfig]):
         return super()._in_effect() | asdict(shape) | dict.fromkeys(unused)
 
     def _writer(self) -> Writer:
-        return Writer(partial(_stepper, self.model), self.tokenizer, self._window, True)
+        return _writer_of(self.model, self.tokenizer)
 
     @classmethod
     def _open(cls, export: Path, device: str) -> Writer:
         model = GPT(shape_of(export)).eval()
         load_into(model, export)
         model.to(pick_device(device))
-        return Writer(
-            partial(_stepper, model), load_tokenizer(export), model.shape.max_seq_len, True
-        )
+        return _writer_of(model, load_tokenizer(export))
 
     def _load_export(self) -> None:
         load_into(self.model, self.assets)
