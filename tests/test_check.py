@@ -219,7 +219,7 @@ def findings(job, device, folder):
     if job in ("scripted", "seq2seq"):
         time.sleep(60)
     if job == "voice":
-        os.kill(os.getppid(), signal.SIGTERM)
+        os.kill(int(os.environ["TEST_PID"]), signal.SIGTERM)
         time.sleep(60)
 
 _check_worker._findings = findings
@@ -234,6 +234,7 @@ def out(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setenv("HOME", str(tmp_path / "ada"))
     monkeypatch.setenv("HF_TOKEN", "a-made-up-token")
+    monkeypatch.setenv("TEST_PID", str(os.getpid()))
     monkeypatch.chdir(tmp_path)
     yield tmp_path / "report.json"
     assert {file.name for file in tmp_path.iterdir()} <= {"report.json"}
