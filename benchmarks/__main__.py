@@ -36,7 +36,7 @@ def contenders(case: str, tiny: bool, compile: bool) -> list[str]:
     return [
         name
         for name in names
-        if "," not in name or name == "peer, buckets" or (compiles and name == "peer, compiled")
+        if "," not in name or name == "peer, buckets" or (compiles and name.startswith("peer"))
     ]
 
 

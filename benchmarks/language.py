@@ -239,7 +239,8 @@ CASES = {
         "chat",
         {"trainlib": ours, "plain": chat_plain, "peer": partial(chat_trainer, packing=True)}
         | {"peer, buckets": partial(chat_trainer, packing=False)}
-        | {"peer, compiled": partial(chat_trainer, packing=True, compile=True)},
+        | {"peer, compiled": partial(chat_trainer, packing=True, compile=True)}
+        | {"peer, buckets, compiled": partial(chat_trainer, packing=False, compile=True)},
         warm_up=12,
         timed=16,
         tiny=SMALL_CHAT,
