@@ -104,7 +104,7 @@ def test_a_run_of_format_1_keeps_its_split_through_a_resume(name, tmp_path, monk
     more = {"resume": "run", "total_steps": fields["total_steps"] + 1}
     shutil.rmtree("unet", ignore_errors=True)  # a run needs its base only at the start
     summary = api.train(name, "smoke", **fields | more)
-    assert read_json(tmp_path / "run/config.json")["format_version"] == 3
+    assert read_json(tmp_path / "run/config.json")["format_version"] == 4
     assert api.evaluate("run", device="cpu")["val_loss"] == pytest.approx(summary["val_loss"])
 
 

@@ -22,7 +22,7 @@ from ._manifest import MANIFEST, Manifest
 from .errors import UserError, notice
 
 # %% ../../nbs/core/files.ipynb #5c3a7d96
-FORMAT_VERSION = 3  # of run folders, checkpoints and exports
+FORMAT_VERSION = 4  # of run folders, checkpoints and exports
 _CACHE_VERSION = 1
 
 
