@@ -24,7 +24,7 @@ from ...core.samplers import Indices, Rows
 from ...core.task import Batch, Examples
 from ...data._csv import key
 from ...data._opening import USUAL
-from ...data._rows import Row, names_in
+from ...data._rows import Row, labelled_rows, names_in
 from ...data.reading import files_in
 from ._picture_tables import CAPTION_NAMES, caption_in
 from ._pieces import in_pieces
@@ -154,10 +154,13 @@ def _captions(path: Path, table: Any, asked: str | None) -> tuple[str, list[Any]
             f"{path} has the columns {['vae', *names_in(first.cells)]}. Set text_column to that "
             "of the captions."
         )
-    if name in table.column_names and not pa.types.is_nested(table[name].type):
+    if name in table.column_names and table[name].type in (pa.string(), pa.large_string()):
         return name, table[name].to_pylist()
     roots = [own for own in table.column_names if key(own) in (key(name), key(name).split(".")[0])]
-    rows = enumerate(table.select(roots).to_pylist())
+    try:
+        rows = enumerate(labelled_rows(table.select(roots)))
+    except ValueError as error:
+        raise UserError(f"Cannot read {path}: {error}.") from None
     return name, [caption_in(Row(path, "row", n, cells, USUAL), name) for n, cells in rows]
 
 
