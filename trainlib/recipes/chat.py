@@ -19,9 +19,11 @@ from ..core.errors import UserError, notice
 from ..core.files import read_json
 from ..core.hardware import is_modern_gpu, pick_device
 from ..core.losses import IGNORE, Loss, token_loss
+from ..core.presets import epochs_within
 from ..core.recipe import Recipe, _label
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
+from ..data._documents import size_of
 from ..data._opening import USUAL, Reading
 from ..data._rows import tidy
 from ..data._sources import held_out_files
@@ -29,7 +31,7 @@ from ..data.reading import report_skipped
 from ..data.tokenizers import _rows_needed, load_tokenizer
 from ..families.chat._first_format import format_for
 from ..families.chat._marker_rows import MarkerRows, never_ends
-from ..families.chat._packing import Packs, check_packable, packed_loss
+from ..families.chat._packing import check_packable, packed_loss
 from ..families.chat._replying import Replier
 from ..families.chat._selection import SUFFIXES, ChatFields, Selector, base_format, survey
 from ..families.chat._talking import Conversation, opening, question
@@ -78,7 +80,6 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "lr": 3e-5,
         "min_lr_share": 0.1,
         "weight_decay": 0.1,
-        "max_seq_len": 256,
         "save_every": 5000,
         "eval_every": 1000,
     },
@@ -96,6 +97,10 @@ _COMMANDS: dict[str, dict[str, Any]] = {
     "full": {"total_steps": None, "epochs": 5, "warmup_steps": 30, "lr": 5e-4, "eval_every": None},
 }
 _OWN_GPT = {"batch_size": 16, "total_steps": 1000, "epochs": None, "lr": 5e-3, "eval_every": None}
+_OWN_DATA: dict[str, dict[str, Any]] = {  # to learn from, rather than by heart
+    "gpu": {"epochs": 3, "lr": 3e-4},
+    "full": {"total_steps": None, "epochs": 3, "lr": 3e-4, "eval_every": None},
+}
 
 # %% ../../nbs/recipes/chat.ipynb #e145a898
 def _is_own_gpt(base_model: str) -> bool:
@@ -134,13 +139,17 @@ class ChatConfig(ChatFields):
             }
         elif preset == "cpu" and "data_path" not in given:
             values["max_examples"] = 100
-        if preset == "gpu" and "data_path" in given:  # to learn from, rather than by heart
-            values |= {"epochs": 3, "lr": 3e-4}
+        elif preset == "cpu":
+            values |= epochs_within(500e3, size_of(given), most=5)
+        elif "data_path" in given:
+            values |= _OWN_DATA.get(preset, {})
         if preset == "full":
             values["compile"] = not given.get("load_in_4bit")
         if preset in ("cpu", "gpu") and base and _is_own_gpt(base):
             values |= _OWN_GPT
-        if given.get("full_finetune") and preset in ("cpu", "gpu"):
+            if "data_path" in given:
+                values |= epochs_within(5e6, size_of(given), most=15)
+        if given.get("full_finetune") and preset != "smoke" and values["lr"] > 1e-4:
             values["lr"] /= 10  # an adapter starts from zero, but these weights have much to lose
         return values
 
@@ -198,7 +207,7 @@ class ChatRecipe(Recipe[ChatConfig]):
                 f"{self.base} has more tokens than embeddings. Give it its own tokenizer."
             )
         _stop_at(self.model, self.chat.end, tokenizer.eos_token_id)
-        self.limit = min(config.max_seq_len, positions_of(self.model))
+        self.limit = config._limit(positions_of(self.model))
         if not config.full_finetune:
             add_adapters(self.model, config.adapter, config.targets)
             if config.train_markers:
@@ -295,7 +304,7 @@ class ChatRecipe(Recipe[ChatConfig]):
         train, val = selector.split(self._files)
         if not (run / "config.json").exists():  # only when the run first starts
             report_skipped(selector.reasons, run / "skipped.txt")
-        return Packs(train) if self.config.packing else train, val
+        return self.config._packed(train), val
 
     def answer(self, questions: Sequence[str], max_new_tokens: int = 40) -> list[str]:
         """The greedy reply to each question."""

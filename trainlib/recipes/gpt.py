@@ -4,6 +4,7 @@
 __all__ = ['GPTConfig', 'GPTRecipe']
 
 # %% ../../nbs/recipes/gpt.ipynb #ba6283c0
+import math
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,13 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import nn
 
-from ..core.config import Share, option
+from ..core.config import LENGTH, Share, option
 from ..core.errors import UserError, notice
 from ..core.files import read_json, write_json
 from ..core.hardware import pick_device
 from ..core.losses import IGNORE, Loss
 from ..core.optimizers import Updater
+from ..core.presets import epochs_within
 from ..core.pretrained import locate
 from ..core.samplers import derive_seed
 from ..core.task import Batch, Sums
@@ -143,8 +145,18 @@ class GPTConfig(TextFields):
 
     @classmethod
     def preset_values(cls, preset: str, given: dict[str, Any]) -> dict[str, Any]:
-        small = size_of(given, sample_path("plays")) < 2e6
-        return cls.presets[preset] | (_SMALL_TEXT if small and preset == "cpu" else {})
+        size = size_of(given, sample_path("plays"))
+        values = cls.presets[preset] | (_SMALL_TEXT if size < 2e6 and preset == "cpu" else {})
+        if preset == "smoke" or "data_path" not in given or given.keys() & set(LENGTH):
+            return values
+        planned = asdict(cls()) | values | given
+        factors = ("total_steps", "batch_size", "accumulate_steps", "max_seq_len")
+        tokens = math.prod(planned[name] for name in factors)
+        if 3 * tokens > 30 * size:  # a token is about three bytes
+            values |= epochs_within(3 * tokens, size, most=30)
+            if "base_model" not in given:  # `full`'s gentle rate needs all of its updates
+                values["lr"] = max(values["lr"], 1e-3)
+        return values
 
     @property
     def source(self) -> Path:

@@ -20,13 +20,14 @@ from ..core.errors import UserError, notice
 from ..core.files import read_json, write_json
 from ..core.hardware import pick_device
 from ..core.losses import IGNORE, Loss
-from ..core.presets import RecipeConfig
+from ..core.presets import RecipeConfig, epochs_within
 from ..core.pretrained import pretrained, quietly
 from ..core.recipe import Recipe
 from ..core.runs import _copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
 from ..core.weights import load_weights
+from ..data._documents import size_of
 from ..data._opening import TABLES, USUAL, Reading
 from ..data._rows import tidy
 from ..data._sources import Data, find_data, held_out_files, sampled
@@ -131,8 +132,10 @@ class Seq2SeqConfig(RecipeConfig):
     )
     val_target_path: str | None = option(None, "the same for val_path", free=True, path=True)
     prefix: str = option("", "put before every text, such as 'summarize: '")
-    max_source_len: _Length = option(256, "tokens of a text; the rest is cut off")
-    max_target_len: _Length = option(256, "tokens of a target; the rest is cut off")
+    max_source_len: _Length | None = option(
+        None, "most tokens of a text; by default the base's positions, or 1024 for T5"
+    )
+    max_target_len: _Length | None = option(None, "most tokens of a target; by default the same")
     extend_vocabulary: bool = option(True, "add tokens for characters that the tokenizer lacks")
     new_tokens: PositiveInt = option(6000, "most word pieces to learn for a new alphabet")
     rescale_weights: bool = option(False, "even out the sizes of a pretrained T5's weights")
@@ -141,9 +144,14 @@ class Seq2SeqConfig(RecipeConfig):
 
     @classmethod
     def preset_values(cls, preset: str, given: dict[str, Any]) -> dict[str, Any]:
+        values = dict(cls.presets[preset])
         if preset == "smoke" and ("base_model" in given or given.get("from_config") is False):
-            return cls.presets[preset] | {"base_model": _SMALL, "from_config": False}
-        return cls.presets[preset]
+            values |= {"base_model": _SMALL, "from_config": False}
+        if preset == "smoke" and "data_path" in given:
+            values["max_target_len"] = None
+        if preset == "cpu" and "data_path" in given:
+            values |= epochs_within(3.5e6, size_of(given), most=15)
+        return values
 
     def pretrained_names(self) -> list[str]:
         if self.from_config:
@@ -223,10 +231,14 @@ def _report_folding(tokenizer: Any, pairs: TextPairs) -> None:
                 )
 
 # %% ../../nbs/recipes/seq2seq.ipynb #7fd082fb
-def _within_reach(asked: PairFormat, shape: Any, tokenizer: Any) -> PairFormat:
-    limits = asked.max_source_len, asked.max_target_len
-    positions = getattr(shape, "max_position_embeddings", None) or max(limits) + 1
-    form = PairFormat(asked.prefix, min(limits[0], positions), min(limits[1], positions - 1))
+def _within_reach(config: Seq2SeqConfig, shape: Any, tokenizer: Any) -> PairFormat:
+    positions = getattr(getattr(shape, "encoder", shape), "max_position_embeddings", None)
+    source = config.max_source_len or positions or 1024
+    target = config.max_target_len or positions or 1024
+    if positions:
+        source = min(source, positions)
+        target = min(target, positions - 1)
+    form = PairFormat(config.prefix, source, target)
     if form.sources(tokenizer, ["a"])[1] == [True]:
         raise UserError(
             "The prefix leaves no room for a text. Shorten it, or raise max_source_len."
@@ -345,8 +357,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
         tokenizer = _tokenizer_for(config, *texts)
         tokenizer.save_pretrained(assets)
 
-        asked = PairFormat(config.prefix, config.max_source_len, config.max_target_len)
-        form = _within_reach(asked, shape, tokenizer)
+        form = _within_reach(config, shape, tokenizer)
         train, val = (Pairs(part, tokenizer, form, config.cache) for part in texts)
         _report_cuts(train, form, "training")
         _report_cuts(val, form, "held-out")
@@ -369,8 +380,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
     def _survey(cls, config: Seq2SeqConfig, media: Path) -> Survey:
         data, texts = config._find(), config.split_texts()
         tokenizer = _tokenizer_for(config, *texts)
-        asked = PairFormat(config.prefix, config.max_source_len, config.max_target_len)
-        form = _within_reach(asked, architecture(config.base_model), tokenizer)
+        form = _within_reach(config, architecture(config.base_model), tokenizer)
         train, val = (Pairs(part, tokenizer, form, config.cache) for part in texts)
         rows, updates = first_rows(train, config)
         batch, targets = (

@@ -41,10 +41,10 @@ def best_fit(lengths: Indices, width: int) -> Indices:
 class Packs(Examples):
     """Rows of whole conversations, one after another."""
 
-    def __init__(self, talks: Conversations) -> None:
+    def __init__(self, talks: Conversations, most: int) -> None:
         self.talks, self.fingerprint, self.skipped = talks, talks.fingerprint, talks.skipped
         lengths = talks.table[:, 1] - talks.table[:, 0] - 1  # the last token is no input
-        chosen = best_fit(lengths, talks.limit)
+        chosen = best_fit(lengths, most)
         self._order, self._edges = (
             chosen.argsort(kind="stable"),
             np.cumsum([0, *np.bincount(chosen)]),

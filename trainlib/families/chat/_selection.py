@@ -42,11 +42,11 @@ class ChatFields(RecipeConfig):
         None, "the column of questions, or of messages; by default a known layout's"
     )
     target_column: str | None = option(None, "the column of replies")
-    max_seq_len: PositiveInt = option(1024, "most tokens in a conversation")
-    max_examples: PositiveInt | None = option(None, "train on only the first so many")
-    packing: bool = option(
-        False, "fill rows of max_seq_len with conversations; batch_size counts rows"
+    max_seq_len: PositiveInt | None = option(
+        None, "most tokens in a conversation; by default, all that the base can read"
     )
+    max_examples: PositiveInt | None = option(None, "train on only the first so many")
+    packing: bool = option(False, "fill long rows with conversations; batch_size counts rows")
 
     @property
     def source(self) -> Path:
@@ -54,6 +54,17 @@ class ChatFields(RecipeConfig):
 
     def _data_files(self, path: Path) -> list[Path]:
         return files_in(path, [*SUFFIXES, ".gz"]) if path.is_dir() else [path]
+
+    def _limit(self, positions: int) -> int:
+        """The most tokens in a conversation, for a base with so many `positions`."""
+        return min(self.max_seq_len or positions, positions)
+
+    def _packed(self, talks: Conversations) -> Conversations | Packs:
+        """With `packing`, in rows of `max_seq_len`, or else of 1,024 or the longest's tokens."""
+        if not self.packing:
+            return talks
+        longest = int((talks.table[:, 1] - talks.table[:, 0]).max())
+        return Packs(talks, min(self.max_seq_len or max(1024, longest), talks.limit))
 
     def _find(self) -> Data:
         return sampled(find_data(self.source, self, SUFFIXES), self._sample and self._sample // 2)
@@ -105,9 +116,9 @@ def survey(config: ChatFields) -> Survey:
     data = config._find()
     shape, chat = base_format(config, data)
     positions = getattr(shape.get_text_config(), "max_position_embeddings", None) or 1 << 30
-    selector = Selector(config, chat, min(config.max_seq_len, positions))
+    selector = Selector(config, chat, config._limit(positions))
     talks, val = selector.split(data)
-    train, shares = Packs(talks) if config.packing else talks, data.scale
+    train, shares = config._packed(talks), data.scale
     rows, updates = first_rows(train, config)
     batch, examples = train.batch(rows), []
     for inputs, labels in zip(
