@@ -1,4 +1,4 @@
-"""What only a GPU can show. Skipped without one."""
+"""The loop and the layers on CUDA: on a GPU, or on the stand-in of test_second_device.py."""
 
 import platform
 import subprocess
@@ -23,10 +23,13 @@ from trainlib.models import experts
 from trainlib.recipes.gpt import GPTConfig, GPTRecipe
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+EIGHT_BIT = [
+    pytest.param(name, marks=pytest.mark.real_gpu) for name in ("adamw8bit", "paged_adamw8bit")
+]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit", "paged_adamw8bit", "muon"])
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", *EIGHT_BIT])
 def test_resume_on_cuda(tmp_path, optimizer, precision):
     settings = {"device": "cuda", "optimizer": optimizer, "precision": precision}
     settings |= {"total_steps": 30, "snoo_every": 4, "ema_decay": 0.9, "cuda_graphs": True}
@@ -99,6 +102,7 @@ def test_the_search_meets_a_real_overflow():
     assert training.passes.size == 4
 
 
+@pytest.mark.real_gpu
 def test_check_takes_the_fast_paths_and_passes():
     report = trainlib.check(["gpt", "voice"], device="cuda")
     assert report["passed"], report
@@ -131,6 +135,7 @@ def test_experts_never_wait_on_this_card_and_agree_with_the_cpu(dtype):
     assert (found.float().cpu() - expected).norm() < 0.03 * expected.norm()
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_experts_compile_into_one_graph_on_this_card(dtype):
     if not is_modern_gpu(torch.device("cuda")):
@@ -156,6 +161,7 @@ def test_a_bases_experts_never_wait_on_this_card():
     assert (found - expected).norm() < 0.01 * expected.norm()
 
 
+@pytest.mark.real_gpu
 def test_more_than_the_card_has_overflows_though_windows_could_spill_it():
     if platform.system() != "Windows" and "microsoft" not in platform.release().lower():
         pytest.skip("only Windows' driver spills")
@@ -164,6 +170,7 @@ def test_more_than_the_card_has_overflows_though_windows_could_spill_it():
     assert not fits(lambda: torch.empty(total, dtype=torch.uint8, device=device))
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("fsdp", ["true", "false"])
 def test_a_run_over_nccl_ends_quietly(tmp_path, ranks, fsdp):

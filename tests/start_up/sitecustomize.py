@@ -6,6 +6,16 @@ collector would spend two fifths of the time looking through them again and agai
 
 import atexit
 import gc
+import os
 
 gc.set_threshold(200_000, 50, 50)
 atexit.register(gc.freeze)
+
+if library := os.environ.get("STAND_IN_CUDA"):  # set by tests/second_device.py
+    import ctypes
+
+    ctypes.CDLL(library)  # before torch is imported
+
+    import stand_in_cuda
+
+    stand_in_cuda.install()
