@@ -7,11 +7,9 @@ and losses. Paths in it were made relative. Never regenerate one: add a folder b
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-import soundfile
 import torch
-from PIL import Image
+from outputs import alike
 from safetensors.torch import load_file
 
 from trainlib import api
@@ -40,21 +38,10 @@ def evaluates_as_stored(stored):
     return abs(api.evaluate("run", device="cpu")["val_loss"] - stored["val_loss"]) < 1e-4
 
 
-def loudness(file):
-    """The spectrogram, since the phases of a wave depend on the processor's rounding."""
-    wave = torch.from_numpy(soundfile.read(file)[0])
-    return wave.stft(512, window=torch.hann_window(512), return_complex=True).abs()
-
-
 def generates_as_stored(stored):
     old, new = Path(stored["output"]), Path(f"new_{stored['output']}")
     api.generate("run", stored["prompt"], out=new, device="cpu", **stored["options"])
-    if old.suffix == ".png":
-        return np.abs(np.asarray(Image.open(old), int) - np.asarray(Image.open(new))).max() <= 1
-    if old.suffix == ".wav":
-        old, new = loudness(old), loudness(new)
-        return old.shape == new.shape and (old - new).norm() < 0.02 * old.norm()
-    return old.read_bytes() == new.read_bytes()
+    return alike(old, new)
 
 
 def test_every_released_recipe_has_one():
