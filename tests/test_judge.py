@@ -75,7 +75,7 @@ def test_compare_shows_what_differs_and_warns(trained, tmp_path, capsys, monkeyp
     monkeypatch.chdir(tmp_path)
     small.train("gpt", tmp_path / "fast", data_path=data, lr=0.01)
     small.train("gpt", tmp_path / "other", data_path=data, split_seed=1, vocab_size=300)
-    found = api.compare(first, "fast")
+    found = api.compare(first, "fast", out="compare.png")
     assert found["settings"] == {"lr": [0.003, 0.01]} and not found["warnings"]
     assert found["measures"]["val_loss"][1] == read_json(tmp_path / "fast/summary.json")["val_loss"]
     assert Image.open("compare.png").width > 1000

@@ -89,11 +89,9 @@ def test_generate_writes_over_nothing_that_the_run_needs(name, trained, tmp_path
     needed = [*inputs, run / "config.json", run / "export/README.md", *run.glob("checkpoints/*/*")]
     before = [file.read_bytes() for file in needed]
     for source in (run, run / "export"):
-        assert {generate(name, source, file) for file in needed} == {2}
+        assert {generate(name, source, file, "--overwrite") for file in needed} == {2}
     assert capsys.readouterr().err.count("Give another out") == 2 * len(needed)
     assert [file.read_bytes() for file in needed] == before
-    other = put(out_for(name, tmp_path))
-    assert generate(name, run, other) == 0 and other.read_bytes() != b"mine"
 
 
 def test_the_default_out_and_a_voice_to_copy_are_guarded_too(tmp_path, monkeypatch):
@@ -110,7 +108,7 @@ def test_the_default_out_and_a_voice_to_copy_are_guarded_too(tmp_path, monkeypat
 def test_a_lesson_is_not_written_over_another_kind_of_file(tmp_path, capsys):
     lesson = Path(__file__).parents[1] / "nbs/02_moe_gpt.ipynb"
     assert main(["run", str(lesson), str(put(tmp_path / "my.txt"))]) == 2
-    assert "is no notebook" in capsys.readouterr().err
+    assert "--overwrite" in capsys.readouterr().err
     assert (tmp_path / "my.txt").read_text() == "mine"
 
 

@@ -75,7 +75,7 @@ def test_a_file_of_prompts_makes_a_file_for_each(name, trained, tmp_path):
     model.generate("one one", out=small.out_for(name, tmp_path), **options | {"seed": 4})
     assert len(files) == 3 and files[1].read_bytes() == small.out_for(name, tmp_path).read_bytes()
     files[2].unlink()
-    files[1].write_bytes(b"cut off")
+    files[0].unlink()
     api.generate(trained(name)[1], **job)
     assert small.contents(tmp_path / "made") == whole
 

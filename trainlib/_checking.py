@@ -18,6 +18,7 @@ from typing import Any
 
 import trainlib
 from ._check_worker import MACHINE
+from ._outputs import Guard, is_stream
 from .core.errors import UserError, say
 from .core.files import write_json
 from .core.signals import stop_requests
@@ -156,18 +157,23 @@ def _recipe_lines(name: str, entry: dict[str, Any]) -> Iterator[str]:
 
 # %% ../nbs/checking.ipynb #run
 def run_check(
-    recipes: Sequence[str], device: str, out: Path | None, timeout: float
+    recipes: Sequence[str], device: str, out: Path | None, timeout: float, overwrite: bool
 ) -> dict[str, Any]:
     """Print the findings as they come, keep `out` up to date, and return the report."""
     began = time.monotonic()
     report: dict[str, Any] = {"passed": False, "finished": False, "seconds": 0, "machine": {}}
     report["recipes"] = entries = {name: dict[str, Any](passed=None) for name in recipes}
 
+    guard = Guard(overwrite=overwrite)
+
     def save() -> None:
         report["seconds"] = round(time.monotonic() - began, 1)
-        if out:
-            write_json(out, report)
+        if out and (report["finished"] or not is_stream(out)):
+            with guard.writing(out) as draft:
+                write_json(draft, report)
 
+    save()  # so that an `out` is refused before any work
+    guard = Guard(overwrite=True)
     with (
         stop_requests() as asked,
         closing(_findings([MACHINE, *recipes], device, timeout, asked)) as findings,

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ._outputs import Guard, is_stream
 from .core.errors import UserError, notice, say
-from .core.files import fingerprint, read_json
+from .core.files import fingerprint, read_json, read_json_as
 from .core.progress import in_notebook
 from .core.recipe import _label
 from .core.reporting import read_log
@@ -54,7 +55,7 @@ def _open(path: Path) -> _Run:
         )
     record, log = read_record(path), read_log(path / "eval_log.csv")
     if (path / "summary.json").exists():
-        measures = read_json(path / "summary.json")
+        measures = read_json_as(dict[str, Any], path / "summary.json")
     else:
         notice(f"{path} has not finished, so its measures are those of its last evaluation.")
         measures = {name: values[-1] for name, values in log.items()}
@@ -141,11 +142,14 @@ def _figure(runs: Sequence[_Run], names: Sequence[str]) -> Any:
     return figure
 
 
-def compare_runs(paths: Sequence[Path], out: Path | None) -> dict[str, Any]:
+def compare_runs(paths: Sequence[Path], out: Path | None, overwrite: bool) -> dict[str, Any]:
     if len(paths) < 2:
         raise UserError("Give at least two runs to compare.")
-    if out and out.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"Cannot draw into {out}. End its name in .png, .svg or .pdf.")
+    guard = Guard(paths, overwrite=overwrite)
+    if out:
+        guard.check(out)
+        if out.suffix.lower() not in (".png", ".svg", ".pdf") and not is_stream(out):
+            raise UserError(f"Cannot draw into {out}. End its name in .png, .svg or .pdf.")
     runs, names = [_open(path) for path in paths], [path.name for path in paths]
     names = names if len(set(names)) == len(names) and all(names) else list(map(str, paths))
 
@@ -167,13 +171,13 @@ def compare_runs(paths: Sequence[Path], out: Path | None) -> dict[str, Any]:
     say(_table(names, {"Settings that differ": settings, "Measures": found["measures"]}))
     for warning in (warnings := list(_warnings(runs))):
         notice(warning)
-    figure, out = _figure(runs, names), out or (None if in_notebook() else Path("compare.png"))
     if out:
-        figure.savefig(out, dpi=110)
+        with guard.writing(out) as draft:
+            _figure(runs, names).savefig(draft, dpi=110, format=out.suffix[1:] or "png")
         say(f"The curves are in {out}.")
     if in_notebook():
         from IPython.display import Image, display
 
-        figure.savefig(picture := io.BytesIO(), format="png", dpi=90)
+        _figure(runs, names).savefig(picture := io.BytesIO(), format="png", dpi=90)
         display(Image(picture.getvalue()))
     return found | {"warnings": warnings}

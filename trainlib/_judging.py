@@ -5,13 +5,14 @@ __all__ = ['READING', 'wilson', 'with_intervals', 'judge']
 
 # %% ../nbs/judging.ipynb #ab0eca1e
 import math
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from ._outputs import check_out
+from ._outputs import Guard, paths_among
 from ._prompts import json_line
 from .core._manifest import explaining_damage
 from .core.errors import UserError, unknown
@@ -141,6 +142,7 @@ def judge(
     device: str,
     out: Path | None,
     reading: dict[str, Any],
+    overwrite: bool,
 ) -> dict[str, float]:
     for name in reading.keys() - (
         known := [name for name in READING if name in kind.config_class.options()]
@@ -148,19 +150,16 @@ def judge(
         raise unknown("setting for reading", name, known)
     if reading and not data_path:
         raise UserError(f"{next(iter(reading))} says how to read a data_path. Give one.")
-    if out:
-        check_out(out, kind, run, [str(data_path)])
-        if out.is_dir() or not out.parent.is_dir():
-            raise UserError(f"Cannot write {out}. Name a file in a folder that exists.")
-    recipe, step = _recipe_to_judge(kind, run, checkpoint, device, bool(data_path))
-    recipe.config, recipe._memo = recipe.config.replace(compile=False, **reading), {}
-    examples, hardware = (
-        _examples_to_judge(recipe, data_path),
-        Hardware.choose(recipe.config, recipe.fp16_problem),
-    )
-    found = with_intervals(recipe, examples, hardware)
-    if out:
-        with torch.no_grad(), hardware.keeping_randomness():
-            rows = recipe._predictions(examples, out.with_name(f"{out.stem}_files"))
-            write_text(out, "".join(json_line(row) + "\n" for row in rows))
+    guard = Guard([run], paths_among([data_path]), overwrite)
+    with guard.writing(out) if out else nullcontext() as draft:
+        recipe, step = _recipe_to_judge(kind, run, checkpoint, device, bool(data_path))
+        recipe.config = recipe.config.replace(compile=False, cache_dir=None, **reading)
+        recipe._memo = {}
+        examples = _examples_to_judge(recipe, data_path)
+        hardware = Hardware.choose(recipe.config, recipe.fp16_problem)
+        found = with_intervals(recipe, examples, hardware)
+        if draft:
+            with torch.no_grad(), hardware.keeping_randomness():
+                rows = recipe._predictions(examples, draft.with_name(f"{draft.stem}_files"))
+                write_text(draft, "".join(json_line(row) + "\n" for row in rows))
     return step | found

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, overload
 
-from ._outputs import check_out
+from ._outputs import Guard, as_delivered, paths_among
 from .core._manifest import explaining_damage
 from .core.config import coerce
 from .core.errors import UserError, unknown
@@ -84,25 +84,35 @@ class Model:
                 for prompt, own in zip(prompts, each, strict=True)
             ]
 
-    def _file(self, prompt: str, options: dict[str, Any], out: Path, index: int) -> str:
-        named = [value for name, value in options.items() if name != "out"]
-        check_out(out, self._kind, self._run, named)
-        if hasattr(self._kind, "_numbered"):
-            for file in self._kind._numbered(out, options["count"]):
-                check_out(file, self._kind, self._run, named)
-        out_as = checked(self._kind, {"out": out})
-        return self._texts([prompt], options | out_as, index * options.get("count", 1))[0]
+    def _guard(self, options: dict[str, Any], overwrite: bool) -> Guard:
+        inputs = paths_among(value for name, value in options.items() if name != "out")
+        return Guard([self._run], list(filter(Path.is_file, inputs)), overwrite)
 
-    def _many(self, prompts: Sequence[str], options: dict[str, Any], first: int = 0) -> list[str]:
+    def _file(
+        self, prompt: str, options: dict[str, Any], out: Path, index: int, guard: Guard
+    ) -> str:
+        several = options.get("count", 1)
+        files = self._kind._numbered(out, several) if hasattr(self._kind, "_numbered") else [out]
+        for file in files:
+            guard.check(file)
+        with guard.writing(files[0]) as draft:
+            options = options | checked(self._kind, {"out": draft.with_name(out.name)})
+            [said] = self._texts([prompt], options, index * several)
+        return as_delivered(said, draft.parent, out.parent)
+
+    def _many(
+        self, prompts: Sequence[str], options: dict[str, Any], guard: Guard, first: int = 0
+    ) -> list[str]:
         if "out" not in options:
             return self._texts(prompts, options, first) if prompts else []
         usual = Path(self._kind._default_out or "out")
         folder = _expanded(options["out"] or usual.stem)
         if folder.is_file():
             raise UserError(f"{folder} is a file. For several prompts, out names a folder.")
+        guard.protect(folder)
         folder.mkdir(parents=True, exist_ok=True)
         return [
-            self._file(prompt, options, numbered_file(folder, n, usual.suffix), n)
+            self._file(prompt, options, numbered_file(folder, n, usual.suffix), n, guard)
             for n, prompt in enumerate(prompts, first)
         ]
 
@@ -114,13 +124,16 @@ class Model:
         """The result for a prompt, or for each of a list. With a seed, the Nth gets seed + N.
 
         A recipe that makes a file says where it put it. For a list, `out` is a folder.
+        With `overwrite=True`, it also replaces a file that trainlib did not write.
         """
+        overwrite = coerce("overwrite", options.pop("overwrite", False), bool)
         options = self._options(options)
+        guard = self._guard(options, overwrite)
         if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes):
-            return self._many([coerce("prompt", one, str) for one in prompt], options)
+            return self._many([coerce("prompt", one, str) for one in prompt], options, guard)
         prompt, out = coerce("prompt", prompt, str), options.get("out") or self._kind._default_out
         return (
-            self._file(prompt, options, _expanded(out), 0)
+            self._file(prompt, options, _expanded(out), 0, guard)
             if out
             else self._texts([prompt], options, 0)[0]
         )

@@ -16,8 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from ._outputs import Guard
 from .core._survey import Stretches, Survey
-from .core.errors import say
+from .core.errors import printable, say
 from .core.files import _expanded
 from .core.presets import RecipeConfig
 from .core.progress import in_notebook
@@ -86,18 +87,11 @@ def _marked(example: Stretches, colour: bool) -> str:
             if len(text) < 700
             else f"{text[:400]} [{len(text) - 600:,} more characters] {text[-200:]}"
         )
-        # A user's control characters must not reach the terminal.
-        text = "".join(
-            c if (c >= " " and not "\x7f" <= c <= "\x9f") or c in "\n\t" else ascii(c)[1:-1]
-            for c in text
-        )
-        shown += opening + text + closing if in_loss else text
+        shown += opening + printable(text) + closing if in_loss else printable(text)
     return "  " + shown.replace("\n", "\n  ")
 
 
-def _lines(
-    survey: Survey, totals: dict[str, Any], config: RecipeConfig, colour: bool
-) -> Iterator[str]:
+def _lines(survey: Survey, totals: dict[str, Any], config: RecipeConfig) -> Iterator[str]:
     about, epochs = "about " * totals["sampled"], float(f"{totals['epochs']:.3g}")
     if survey.files:
         yield from ("Files", *_file_lines(survey.files), "")
@@ -127,6 +121,9 @@ def _lines(
         f"The run: {about}{totals['updates']:,} updates, batch size {config.examples_per_update}, "
         f"{about}{epochs:,g} epochs."
     )
+
+
+def _examples(survey: Survey, colour: bool) -> Iterator[str]:
     if survey.examples:
         key = _marked([("this is in the loss", True)], colour).strip()
         in_loss = any(flag for example in survey.examples for _, flag in example)
@@ -135,12 +132,16 @@ def _lines(
 
 
 def show_preview(
-    kind: type[Recipe[Any]], config: RecipeConfig, out: str | Path | None = None
+    kind: type[Recipe[Any]], config: RecipeConfig, out: str | Path | None, overwrite: bool
 ) -> dict[str, Any]:
     """Print what `config` would train on, and return its counts."""
     media = _expanded(out or mkdtemp(prefix="trainlib-preview-"))
+    guard = Guard(reads=list(config._local_paths().values()) if out else [], overwrite=overwrite)
+    guard.protect(media)
     media.mkdir(parents=True, exist_ok=True)
-    survey, config = _survey(kind, config, media)
+    with guard.filling(media) as scratch:
+        survey, config = _survey(kind, config, scratch)
+    survey.media = [media / file.relative_to(scratch) for file in survey.media]
     if config.data_path and is_hub_name(config.data_path):
         survey.notes.append(
             "Of a Hub data set, a preview downloads only the first shard of each split. These "
@@ -148,7 +149,9 @@ def show_preview(
         )
     totals = _totals(survey, config)
     colour = (in_notebook() or sys.stdout.isatty()) and not os.environ.get("NO_COLOR")
-    say("\n".join(_lines(survey, totals, config, colour)))
+    say("\n".join(_lines(survey, totals, config)))
+    for text in _examples(survey, colour):
+        print(text, flush=True)  # `say` would write out the colours' control codes
     if in_notebook():
         from IPython.display import Audio, Image, display
 

@@ -5,21 +5,23 @@ __all__ = ['read_prompts', 'as_line', 'json_line', 'run_prompts']
 
 # %% ../nbs/prompts.ipynb #e8cc4248
 import json
-import os
 import re
 import sys
+from codecs import getincrementaldecoder
 from collections.abc import Iterator, Sequence
-from itertools import count
+from dataclasses import asdict, dataclass, field, replace
+from difflib import SequenceMatcher
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from ._loaded import Model, numbered_file
-from ._outputs import check_out
+from ._outputs import Guard, is_stream
 from .core._manifest import checksum
 from .core.errors import UserError, notice
-from .core.files import fingerprint, read_json, write_json, write_text
+from .core.files import fingerprint, read_json_as, write_json, write_text
 from .data._opening import Reading, container
 from .data._rows import read_rows, tidy
 from .data.reading import existing, numbered_lines
@@ -61,72 +63,183 @@ def json_line(row: dict[str, Any]) -> str:
 
 
 def _results(
-    model: Model, prompts: Sequence[tuple[str, str]], options: dict[str, Any], done: int
-) -> Iterator[list[tuple[int, str]]]:
+    model: Model,
+    prompts: Sequence[tuple[str, str]],
+    options: dict[str, Any],
+    guard: Guard,
+    wanted: Sequence[int],
+) -> Iterator[dict[int, str]]:
+    """The results of the `wanted` prompts by their numbers, a batch at a time."""
     size = 1 if "out" in options else 128
     with tqdm(
         total=len(prompts),
-        initial=done,
+        initial=len(prompts) - len(wanted),
         unit=" prompts",
         file=sys.stderr,
         mininterval=0.5 if sys.stderr.isatty() else 10,
     ) as bar:
-        for first in range(done, len(prompts), size):
-            some = prompts[first : first + size]
+        # A batch's numbers have no gaps, since its seeds count up from the first.
+        for _, pairs in groupby(enumerate(wanted), lambda p: (p[1] - p[0], p[1] // size)):
+            some = [index for _, index in pairs]
             try:
-                texts = model._many([prompt for _, prompt in some], options, first)
-            except (
-                UserError
-            ):  # one at a time, to keep what comes before the bad one, and to name it
-                for index, (place, prompt) in enumerate(some, first):
+                texts = model._many([prompts[index][1] for index in some], options, guard, some[0])
+            except UserError:
+                # One at a time, to keep what comes before the bad one, and to name it.
+                for index in some:
+                    place, prompt = prompts[index]
                     try:
-                        yield [(index, model._many([prompt], options, index)[0])]
+                        yield {index: model._many([prompt], options, guard, index)[0]}
                     except UserError as error:
                         raise UserError(f"{place}: {error}") from None
             else:
-                yield list(enumerate(texts, first))
+                yield dict(zip(some, texts, strict=True))
             bar.update(len(some))
 
 # %% ../nbs/prompts.ipynb #2e874332
-class _Place:
-    """The file or folder that results go to, and how many it has."""
+def _digest(text: str) -> str:
+    return fingerprint([], text)[:8]
 
-    def __init__(self, out: Path, is_folder: bool, job: str, prompts: Sequence[str]) -> None:
-        self.out, self.is_folder = out, is_folder
-        self.record = (
-            out / ".prompts.json" if is_folder else out.with_name(f".{out.name}.prompts.json")
-        )
-        self.now: dict[str, Any] = {
-            "job": job,
-            "prompts": [fingerprint([], prompt)[:8] for prompt in prompts],
+
+@dataclass
+class _Record:
+    job: str  # the model and the options
+    prompts: list[str]
+    results: list[str] = field(default_factory=list)
+    finished: bool = False
+
+
+def _unclear(out: Path, cause: str) -> UserError:
+    return UserError(f"{out} {cause}. Give another out, or --overwrite to start it again.")
+
+
+def _match_lines(out: Path, record: _Record) -> tuple[dict[int, str], dict[int, str]]:
+    """The lines of `out` by the numbers of their prompts; and the last, if it may be cut off."""
+    try:  # a stop may have cut the last character in two, which this decoder holds back
+        text = getincrementaldecoder("utf-8-sig")().decode(out.read_bytes()).replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise _unclear(out, "is no longer UTF-8 text") from None
+    lines = text.removesuffix("\n").split("\n")
+    found: dict[int, str] = {}
+    matcher = SequenceMatcher(None, record.results, list(map(_digest, lines)))
+    for change, start, end, first, last in matcher.get_opcodes():
+        in_place = end - start == last - first
+        is_open = change == "replace" and first == len(lines) - 1 and not text.endswith("\n")
+        if is_open and not (in_place and record.finished):
+            return found, {start: lines[first]}
+        if in_place:
+            found |= zip(range(start, end), lines[first:last], strict=True)
+        elif change != "delete":
+            raise _unclear(out, f"has been edited so that line {first + 1} fits no one prompt")
+    return found, {}
+
+
+def _fill_file(
+    out: Path, record: _Record, notes: Path, lines: dict[int, str], new: dict[int, str]
+) -> None:
+    """Add the `new` lines to those that `out` has."""
+    at_the_end = min(new) == len(lines) > 0 and out.read_bytes().endswith(b"\n")
+    lines |= new
+    record.results += [""] * (max(new) + 1 - len(record.results))
+    for index, line in new.items():
+        record.results[index] = _digest(line)
+    write_json(notes, asdict(record))
+    if at_the_end:
+        with out.open("a", encoding="utf-8", newline="\n") as file:
+            file.write("".join(f"{line}\n" for line in new.values()))
+    else:
+        write_text(out.resolve(), "".join(f"{lines[index]}\n" for index in sorted(lines)))
+
+# %% ../nbs/prompts.ipynb #5b2b6979
+@dataclass(frozen=True)
+class _Job:
+    model: Model
+    prompts: Sequence[tuple[str, str]]
+    options: dict[str, Any]
+    guard: Guard
+    out: Path
+
+    def new_record(self) -> _Record:
+        files = self.model._export.rglob("*")
+        weights = sorted(checksum(f) for f in files if f.suffix in (".safetensors", ".pt", ".pt2"))
+        options = sorted(item for item in self.options.items() if item[0] not in ("device", "out"))
+        return _Record(fingerprint([], weights, options), [_digest(p) for _, p in self.prompts])
+
+    def missing(self, done: Sequence[int], before: _Record, now: _Record) -> list[int]:
+        """The prompts with no result. Those that have one must be the prompts that were asked."""
+        same = {
+            n
+            for n, pair in enumerate(zip(before.prompts, now.prompts, strict=False))
+            if len(set(pair)) == 1
         }
+        if done and (before.job != now.job or not same.issuperset(done)):
+            cause = "holds something other than this model's results for these prompts and options"
+            raise _unclear(self.out, cause)
+        if done:
+            notice(f"{self.out} has {len(done):,} of the {len(self.prompts):,} results already.")
+        return sorted(set(range(len(self.prompts))) - set(done))
 
-    def resume(self) -> int:
-        before = read_json(self.record) if self.record.exists() else {"job": None, "prompts": []}
-        if self.is_folder:
-            numbers = {int(file.name[:6]) for file in self.out.glob("[0-9]" * 6 + "*")}
-            written, done = (
-                bool(numbers),
-                max(next(n for n in count(1) if n not in numbers) - 2, 0),
-            )  # the last may be cut off
-            done += before.get("finished") is True and len(numbers) == len(before["prompts"])
+    def lines(self, wanted: Sequence[int]) -> Iterator[dict[int, str]]:
+        is_json = self.out.suffix.lower() == ".jsonl"
+        for some in _results(self.model, self.prompts, self.options, self.guard, wanted):
+            yield {
+                n: json_line({"prompt": self.prompts[n][1], "output": text})
+                if is_json
+                else as_line(text)
+                for n, text in some.items()
+            }
+
+    def to_stream(self) -> None:
+        with self.out.open("a", encoding="utf-8", newline="\n") as stream:
+            for some in self.lines(range(len(self.prompts))):
+                print(*some.values(), sep="\n", file=stream, flush=True)
+
+    def to_file(self) -> None:
+        out, record = self.out, self.new_record()
+        notes = out.with_name(f".{out.name}.prompts.json")
+        lines: dict[int, str] = {}
+        open_line: dict[int, str] = {}
+        before = record
+        if notes.exists() and out.exists() and out.stat().st_size and not self.guard.overwrite:
+            before = read_json_as(_Record, notes)
+            lines, open_line = _match_lines(out, before)
+            record.results = before.results
         else:
-            lines = self.out.read_bytes() if self.out.exists() else b""
-            written, done = bool(lines), lines.count(b"\n")
-        if written and (
-            before["job"] != self.now["job"]
-            or before["prompts"][:done] != self.now["prompts"][:done]
-            or done > len(before["prompts"])
-        ):
+            self.guard.check(out)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        wanted = sorted([*self.missing([*lines, *open_line], before, record), *open_line])
+        if open_line:  # it is tried first, since no other result may be written over it
+            [(index, start)] = open_line.items()
+            [whole] = self.lines([wanted.pop(wanted.index(index))])
+            if not whole[index].startswith(start):
+                raise UserError(
+                    f"The last line of {out} is either cut off or corrected. Delete it, or end "
+                    "it with a line break."
+                )
+            _fill_file(out, record, notes, lines, whole)
+        for some in self.lines(wanted):
+            _fill_file(out, record, notes, lines, some)
+        write_json(notes, asdict(replace(record, finished=True)))
+
+    def to_folder(self) -> None:
+        out, record, notes = self.out, self.new_record(), self.out / ".prompts.json"
+        if out.is_file():
             raise UserError(
-                f"{self.out} holds something other than this model's results for these prompts "
-                "and options. Delete it, or give another out."
+                f"{out} is a file. This recipe makes one for each prompt: name a folder."
             )
-        self.record.parent.mkdir(parents=True, exist_ok=True)
-        write_json(self.record, self.now)
-        if written and not self.is_folder:
-            os.truncate(self.out, lines.rfind(b"\n") + 1)
-        return done
+        numbers = {file: int(file.name[:6]) - 1 for file in out.glob("[0-9]" * 6 + "[._]*")}
+        files = {file: n for file, n in numbers.items() if 0 <= n < len(self.prompts)}
+        if self.guard.overwrite:
+            for file in files:
+                self.guard.check(file)
+            while files:
+                files.popitem()[0].unlink()
+        before = read_json_as(_Record, notes) if files and notes.exists() else _Record("", [])
+        wanted = self.missing(sorted(set(files.values())), before, record)
+        out.mkdir(parents=True, exist_ok=True)
+        write_json(notes, asdict(record))
+        for some in _results(self.model, self.prompts, self.options, self.guard, wanted):
+            for index, text in some.items() if "out" not in self.options else ():
+                write_text(numbered_file(out, index, ".txt"), text + "\n")
 
 
 def run_prompts(
@@ -136,41 +249,24 @@ def run_prompts(
     options: dict[str, Any],
     encoding: str,
     column: str | None,
+    overwrite: bool,
 ) -> str:
     """Generate for each prompt of `file`. Returns where the results are, or with no `out`, them."""
-    prompts, options = read_prompts(file, encoding, column), model._options(options)
+    prompts = read_prompts(file, encoding, column)
+    options = model._options(options)
+    guard = model._guard(options | {"prompts": file}, overwrite)
     if "out" in options:
         out = out or Path(Path(model._kind._default_out or "out").stem)
         options["out"] = str(out)
     if not out:
-        return "\n".join(
-            as_line(text) for some in _results(model, prompts, options, 0) for _, text in some
-        )
-    check_out(out, model._kind, model._run, [str(file)])
-    is_folder, is_json = "out" in options or out.is_dir(), out.suffix.lower() == ".jsonl"
-    if is_folder and out.is_file():
-        raise UserError(
-            f"{out} is a file. This recipe makes a file for each prompt: name a folder."
-        )
-    weights = sorted(
-        checksum(f) for f in model._export.rglob("*") if f.suffix in (".safetensors", ".pt", ".pt2")
-    )
-    job = fingerprint(
-        [], weights, sorted((k, v) for k, v in options.items() if k not in ("device", "out"))
-    )
-    place = _Place(out, is_folder, job, [prompt for _, prompt in prompts])
-    if done := place.resume():
-        notice(f"{out} has {done:,} of the {len(prompts):,} results already.")
-    for some in _results(model, prompts, options, done):
-        if not is_folder:
-            lines = (
-                json_line({"prompt": prompts[n][1], "output": text}) if is_json else as_line(text)
-                for n, text in some
-            )
-            with out.open("a", encoding="utf-8", newline="\n") as results:
-                results.write("".join(f"{line}\n" for line in lines))
-        elif "out" not in options:
-            for index, text in some:
-                write_text(numbered_file(out, index, ".txt"), text + "\n")
-    write_json(place.record, place.now | {"finished": True})
+        results = _results(model, prompts, options, guard, range(len(prompts)))
+        return "\n".join(as_line(text) for some in results for text in some.values())
+    guard.protect(out)
+    job = _Job(model, prompts, options, guard, out)
+    if "out" in options or out.is_dir():
+        job.to_folder()
+    elif is_stream(out):
+        job.to_stream()
+    else:
+        job.to_file()
     return f"Wrote {len(prompts):,} results to {out}."

@@ -4,14 +4,13 @@
 __all__ = ['converse']
 
 # %% ../nbs/terminal.ipynb #c1612d16
-import re
 import sys
 from contextlib import redirect_stdout, suppress
 from functools import partial
 from typing import Any
 
 from .core.config import coerce
-from .core.errors import UserError
+from .core.errors import UserError, printable
 from .core.progress import in_notebook
 
 # %% ../nbs/terminal.ipynb #d5ac0071
@@ -22,8 +21,7 @@ _HELP = (
 
 
 def _show(out: Any, piece: str) -> None:
-    # A model may write control codes, which a terminal would obey.
-    print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", " ", piece), end="", file=out, flush=True)
+    print(printable(piece), end="", file=out, flush=True)
 
 
 def converse(conversation: Any) -> None:
@@ -52,5 +50,5 @@ def converse(conversation: Any) -> None:
                 with redirect_stdout(aside):
                     conversation.say(coerce("the message", line, str), partial(_show, out))
             except UserError as error:
-                print(f"error: {error}", file=aside)
+                print(printable(f"error: {error}"), file=aside)
             print(flush=True)

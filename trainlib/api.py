@@ -7,6 +7,7 @@ __all__ = ['recipe_names', 'find_recipe', 'train', 'preview', 'load', 'generatio
 # %% ../nbs/api.ipynb #dc4a96a4
 import inspect
 import pkgutil
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -74,13 +75,16 @@ def preview(
     preset: str | None = None,
     out: str | Path | None = None,
     config: str | Path | None = None,
+    overwrite: bool = False,
     **fields: Any,
 ) -> dict[str, Any]:
     """Show what `train` would train on, and return the counts. Pictures and clips go to `out`."""
     from trainlib._preview import show_preview
 
     kind = find_recipe(recipe)
-    return show_preview(kind, _configured(kind, config, fields | {"preset": preset}), out)
+    return show_preview(
+        kind, _configured(kind, config, fields | {"preset": preset}), out, overwrite
+    )
 
 # %% ../nbs/api.ipynb #use
 def load(run: str | Path, device: str = "auto") -> "Model":
@@ -102,9 +106,9 @@ def generate(run: str | Path, prompt: str = "", **options: Any) -> str:
 
     `prompts` names a file of them, with its `encoding` and `text_column`.
     `count` asks for several results for one prompt.
+    `overwrite` lets `out` replace a file that trainlib did not write, as in the other commands.
     """
     from trainlib._loaded import checked
-    from trainlib._outputs import check_out
     from trainlib._prompts import run_prompts
     from trainlib.core.config import PositiveInt, coerce
     from trainlib.core.files import _expanded
@@ -115,26 +119,24 @@ def generate(run: str | Path, prompt: str = "", **options: Any) -> str:
         name: options.pop(name) for name in usual if name in options and name not in known
     }
     out, count = options.pop("out", None), coerce("count", own["count"], PositiveInt)
+    overwrite = coerce("overwrite", options.pop("overwrite", False), bool)
     options, out = checked(kind, options), out and _expanded(out)
     if own["prompts"] and (prompt or count > 1):
         raise UserError("Give either a file of prompts, or one prompt and its count.")
-    if out and "out" not in known and not own["prompts"]:
-        check_out(out, kind, run, options.values())
-        if not out.parent.is_dir():
-            raise UserError(f"Cannot write {out}: the folder {out.parent} does not exist.")
     model = load(run, options.get("device", "auto"))
     if own["prompts"]:
+        file = _expanded(own["prompts"])
         return run_prompts(
-            model, _expanded(own["prompts"]), out, options, own["encoding"], own["text_column"]
+            model, file, out, options, own["encoding"], own["text_column"], overwrite
         )
-    options |= {"out": out} if "out" in known else {}
-    text = (
-        "\n\n".join(model.generate([prompt] * count, **options))
-        if count > 1
-        else model.generate(prompt, **options)
-    )
-    if out and "out" not in known:
-        out.write_text(text + "\n", encoding="utf-8")
+    if "out" in known:
+        asked = [prompt] * count if count > 1 else prompt
+        said = model.generate(asked, **options, out=out, overwrite=overwrite)
+        return said if isinstance(said, str) else "\n\n".join(said)
+    with model._guard(options, overwrite).writing(out) if out else nullcontext() as draft:
+        text = "\n\n".join(model.generate([prompt] * count, **options))
+        if draft:
+            draft.write_text(text + "\n", encoding="utf-8")
     return text
 
 
@@ -153,6 +155,7 @@ def evaluate(
     checkpoint: str | int | None = None,
     device: str = "auto",
     out: str | Path | None = None,
+    overwrite: bool = False,
     **reading: Any,
 ) -> dict[str, float]:
     """The measures of a run or an export, on `data_path` or on its own held-out examples.
@@ -165,16 +168,26 @@ def evaluate(
     from trainlib.core.files import _expanded
 
     return judge(
-        *_recipe_of(run), data_path, checkpoint, device, _expanded(out) if out else None, reading
+        *_recipe_of(run),
+        data_path,
+        checkpoint,
+        device,
+        _expanded(out) if out else None,
+        reading,
+        overwrite,
     )
 
 
-def compare(*runs: str | Path, out: str | Path | None = None) -> dict[str, Any]:
-    """Print the settings that differ and the measures of some runs, and draw their curves."""
+def compare(
+    *runs: str | Path, out: str | Path | None = None, overwrite: bool = False
+) -> dict[str, Any]:
+    """Print the settings that differ and the measures of some runs. `out` gets their curves."""
     from trainlib._comparing import compare_runs
     from trainlib.core.files import _expanded
 
-    return compare_runs([_expanded(run) for run in runs], _expanded(out) if out else None)
+    return compare_runs(
+        [_expanded(run) for run in runs], _expanded(out) if out else None, overwrite
+    )
 
 
 def export(
@@ -183,12 +196,13 @@ def export(
     device: str = "auto",
     dtype: str | None = None,
     gguf: str | Path | None = None,
+    overwrite: bool = False,
 ) -> Path:
     """Write a run's export/ from checkpoint `best`, `last` or a step, and return that folder.
 
     `dtype` is fp32, bf16 or fp16. With `gguf`, that file is written for llama.cpp and returned.
     """
-    from trainlib._outputs import check_out
+    from trainlib._outputs import Guard
     from trainlib.core.config import coerce
     from trainlib.core.files import _expanded
     from trainlib.core.recipe import export_run, exported
@@ -204,11 +218,11 @@ def export(
     from trainlib._gguf import check_gguf, write_gguf
 
     check_gguf(kind.config_class.recipe, file := _expanded(gguf))
-    check_out(file, kind, run, [])
-    if checkpoint is not None:
-        export_run(kind, run, checkpoint, device, dtype)
-    with exported(kind, run, device) as folder:
-        write_gguf(folder, file, dtype)
+    with Guard([run], overwrite=overwrite).writing(file) as draft:
+        if checkpoint is not None:
+            export_run(kind, run, checkpoint, device, dtype)
+        with exported(kind, run, device) as folder:
+            write_gguf(folder, draft, dtype)
     return file
 
 # %% ../nbs/api.ipynb #check
@@ -217,6 +231,7 @@ def check(
     device: str = "auto",
     out: str | Path | None = None,
     timeout: float = 600,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Train each recipe briefly on random weights, offline, and return a report of how it went.
 
@@ -234,8 +249,6 @@ def check(
         if name not in recipe_names():
             raise unknown("recipe", name, recipe_names())
     file = _expanded(out) if out else None
-    if file and (file.is_dir() or not file.parent.is_dir()):
-        raise UserError(f"Cannot write {file}. Give the name of a file, in a folder that exists.")
     if not 0 < (timeout := coerce("timeout", timeout, float)) <= 86_400:
         raise UserError(f"timeout cannot be {timeout:g}. Give a number of seconds, up to a day's.")
-    return run_check(names, str(device), file, timeout)
+    return run_check(names, str(device), file, timeout, overwrite)

@@ -15,7 +15,15 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from . import api
-from .core.errors import UserError, explaining_disk_errors, notice, say, unknown
+from trainlib.core.errors import (
+    Diverged,
+    UserError,
+    explaining_disk_errors,
+    notice,
+    printable,
+    say,
+    unknown,
+)
 
 # %% ../nbs/cli.ipynb #2a09b9f4
 def _parser(command: str, description: str | None) -> ArgumentParser:
@@ -44,6 +52,16 @@ def _add_flag(parser: Any, name: str, help: str, kind: Any = str) -> None:
     )
     if "_" in name:
         parser.add_argument(f"--{name.replace('_', '-')}", help=SUPPRESS, **shape)
+
+
+def _add_out(parser: ArgumentParser, help: str, name: str = "out") -> None:
+    _add_flag(parser, name, help)
+    _add_overwrite(parser)
+
+
+def _add_overwrite(parser: ArgumentParser) -> None:
+    help = "replace a file that trainlib did not write; never data, a base or a run's own files"
+    parser.add_argument("--overwrite", action="store_true", help=help)
 
 
 def _parse(parser: ArgumentParser, words: Sequence[str], known: Sequence[str]) -> dict[str, Any]:
@@ -113,7 +131,7 @@ def _recipe_fields(
             parser, "config", "a YAML file of settings, or a run with them; flags override it"
         )
     if command == "preview":
-        _add_flag(parser, "out", "a folder for the pictures and clips; by default a temporary one")
+        _add_out(parser, "a folder for the pictures and clips; by default a temporary one")
     _add_fields(parser, kind.config_class)
     return _parse(parser, words[1:], list(kind.config_class.options()))
 
@@ -141,6 +159,8 @@ def _using(command: str, words: Sequence[str], flags: dict[str, str]) -> dict[st
     options = api.generation_options(first) if first else {}
     for name, help in flags.items():
         _add_flag(parser, name, help)
+    if "out" in flags:
+        _add_overwrite(parser)
     for name, item in options.items():
         if name not in flags:
             _add_flag(parser, name, f"default: {item.default}", item.annotation)
@@ -160,7 +180,7 @@ def _generate(words: Sequence[str]) -> None:
     values = _using("generate", words, flags)
     with redirect_stdout(sys.stderr):  # notices must not mix with the result
         text = api.generate(**values)
-    print(text)
+    print(printable(text))
 
 
 def _chat(words: Sequence[str]) -> None:
@@ -184,7 +204,7 @@ def _eval(words: Sequence[str]) -> None:
 
     parser = _on_checkpoint("eval", _eval.__doc__, "base, best, last")
     _add_flag(parser, "data_path", "data to evaluate on; by default the run's held-out examples")
-    _add_flag(parser, "out", "a .jsonl file for each input, target and prediction")
+    _add_out(parser, "a .jsonl file for each input, target and prediction")
     for name in READING:
         _add_flag(parser, name, "for reading data_path; by default as in training")
     values = _parse(parser, words, ["checkpoint", "device", "data_path", "out", *READING])
@@ -199,7 +219,7 @@ def _compare(words: Sequence[str]) -> None:
     """Print the settings that differ between runs and their measures, and draw their curves."""
     parser = _parser("compare", _compare.__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN")
-    _add_flag(parser, "out", "the file to draw into [compare.png]")
+    _add_out(parser, "a .png, .svg or .pdf file for the curves")
     values = _parse(parser, words, ["out"])
     api.compare(*values.pop("runs"), **values)
 
@@ -208,7 +228,7 @@ def _export(words: Sequence[str]) -> None:
     """Write a checkpoint to the run's export/ folder, or to a GGUF file."""
     parser = _on_checkpoint("export", _export.__doc__)
     _add_flag(parser, "dtype", "of the stored weights", Literal["fp32", "bf16", "fp16"])
-    _add_flag(parser, "gguf", "a file to write for llama.cpp and Ollama")
+    _add_out(parser, "a file to write for llama.cpp and Ollama", "gguf")
     print(api.export(**_parse(parser, words, ["checkpoint", "device", "dtype", "gguf"])))
 
 
@@ -218,10 +238,11 @@ def _run(words: Sequence[str]) -> None:
     parser.add_argument("lesson", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("-p", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"))
+    _add_overwrite(parser)
     values = parser.parse_args(words)
     from trainlib.jobs import run_lesson
 
-    run_lesson(values.lesson, values.out, dict(values.p))
+    run_lesson(values.lesson, values.out, dict(values.p), "overwrite" in values)
 
 # %% ../nbs/cli.ipynb #7d76eee7
 def _lessons(words: Sequence[str]) -> None:
@@ -252,10 +273,12 @@ def _transcribe(words: Sequence[str]) -> None:
     for name, (help, kind) in flags.items():
         _add_flag(parser, name, help, kind)
     values = _parse(parser, words, ["out", *flags])
+    from trainlib._outputs import Guard
     from trainlib.core.config import coerce
     from trainlib.families.speech._labelling import transcribe
 
     values |= {name: coerce(name, values[name], flags[name][1]) for name in flags.keys() & values}
+    Guard().protect(Path(values["out"]).expanduser())
     added = transcribe(**values)
     say(
         f"Added {added['clips']} clips to {Path(values['out'], 'metadata.csv')}, and left out "
@@ -287,7 +310,7 @@ def _check(words: Sequence[str]) -> int:
     names = ", ".join(api.recipe_names())
     parser.add_argument("--recipes", nargs="+", metavar="RECIPE", help=f"any of {names} [all]")
     _add_flag(parser, "device", "auto, cpu, cuda, cuda:N or mps")
-    _add_flag(parser, "out", "a JSON file for the report, to attach to a bug")
+    _add_out(parser, "a JSON file for the report, to attach to a bug")
     _add_flag(parser, "timeout", "seconds after which a recipe counts as hung [600]", float)
     report = api.check(**_parse(parser, words, ["recipes", "device", "out", "timeout"]))
     return 0 if report["passed"] else 1
@@ -309,8 +332,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with explaining_disk_errors():
             return commands[parser.parse_args(words[:1]).command](words[1:]) or 0
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        print(printable(f"error: {error}"), file=sys.stderr)
+        return 1 if isinstance(error, Diverged) else 2
     except KeyboardInterrupt as error:
         print(f"stopped. {error}", file=sys.stderr)
         return 130

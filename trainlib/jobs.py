@@ -15,6 +15,7 @@ import nbformat
 import papermill
 from jupyter_client.manager import KernelManager
 
+from ._outputs import Guard
 from .core.errors import Stopped, UserError, unknown
 from .core.files import _expanded
 from .core.lessons import assigned_names
@@ -35,14 +36,15 @@ def _check(lesson: Path, parameters: dict[str, Any]) -> None:
             raise unknown("parameter", name, assigned_names(tagged[0]))
 
 
-def run_lesson(lesson: Path, out: Path, parameters: dict[str, Any]) -> None:
+def run_lesson(
+    lesson: Path, out: Path, parameters: dict[str, Any], overwrite: bool = False
+) -> None:
     """Execute `lesson` into the notebook `out`, with this Python, printing what it prints."""
     lesson, out = _expanded(lesson), _expanded(out)
     _check(lesson, parameters)
-    if out.exists() and out.suffix != ".ipynb" and (out.is_file() or out.is_dir()):
-        raise UserError(f"{out} exists and is no notebook. Name the executed copy with .ipynb.")
-    if out.resolve() == lesson.resolve():
-        raise UserError(f"{out} is the lesson itself. Give the executed copy another name.")
+    # papermill writes as it goes, and a job that was killed must be able to start again.
+    is_a_log = out.is_file() and b'\n  "papermill": {' in out.read_bytes()
+    Guard(reads=[lesson], overwrite=overwrite or is_a_log).check(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     logging.getLogger("papermill").setLevel(logging.ERROR)
     sockets = TemporaryDirectory()  # private, where a port would be open to a server's other users

@@ -17,7 +17,7 @@ from .cards import write_card
 from .config import TrainConfig, _ranked
 from .errors import notice, unknown
 from .evaluation import evaluate, judging
-from .files import _own_folder, read_json, write_json, writing_in
+from .files import _own_folder, read_json_as, write_json, writing_in
 from .runs import read_record
 from .state import Training
 from .task import Task
@@ -186,7 +186,8 @@ def finish(training: Training) -> dict[str, Any]:
 
 def _read_summary(run: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """What summary.json says of the exported weights, and what it says of the run."""
-    stored = read_json(run / "summary.json") if (run / "summary.json").exists() else {}
+    file = run / "summary.json"
+    stored = read_json_as(dict[str, Any], file) if file.exists() else {}
     items = [(name, math.nan if value is None else value) for name, value in stored.items()]
     facts = dict(takewhile(lambda item: item[0] != "total_steps", items))
     return facts, dict(items[len(facts) :])

@@ -5,7 +5,6 @@ __all__ = ['in_notebook', 'Progress', 'plot_run', 'show_plot', 'LivePlot']
 
 # %% ../../nbs/core/progress.ipynb #f049e4ce
 import io
-import re
 import sys
 import time
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from .errors import printable
 from .reporting import Pace, Reporter, Row, RunInfo, read_log
 
 # %% ../../nbs/core/progress.ipynb #6fbd3edb
@@ -74,11 +74,7 @@ class Progress(Reporter):
     def preview(self, step: int, files: Sequence[Path]) -> None:
         for file in files:
             if file.suffix == ".txt":
-                # An untrained model writes control codes, which a terminal would obey.
-                text = re.sub(
-                    r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", file.read_text(encoding="utf-8")
-                )
-                lines = text.splitlines()
+                lines = printable(file.read_text(encoding="utf-8")).splitlines()
                 self._print("\n".join(f"    | {line}" for line in lines))
 
     def _print(self, text: str) -> None:
