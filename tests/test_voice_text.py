@@ -1,5 +1,9 @@
 """How the voice reads text: numbers, abbreviations, pauses and pronunciations."""
 
+import ast
+from collections import Counter
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings, strategies
 
@@ -8,6 +12,7 @@ from trainlib.data.reading import sample_path
 from trainlib.families.speech._english import spell_out
 from trainlib.families.speech._phonemes import PHONEMES, Lexicon
 from trainlib.families.speech._pronouncer import SILENCE, Pronouncer, phrases
+from trainlib.families.speech._voice_script import script
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +47,89 @@ def test_text_is_read_as_people_say_it(written, said):
     assert spell_out(written) == said
 
 
+READINGS = """
+Henry VIII = Henry the eighth
+Elizabeth II's reign = Elizabeth the second's reign
+Pope John Paul II = Pope John Paul the second
+Charles I was tried = Charles the first was tried
+World War I began = World War one began
+chapter IV of Rocky III = chapter four of Rocky three
+¥500 = five hundred yen
+₹1,00,000 = one hundred thousand rupees
+20 EUR or 50¢ = twenty euros or fifty cents
+US$5 = five u s dollars
+$1.5B = one point five billion dollars
+$2T or €3 Million = two trillion dollars or three million euros
+1.5M or 5m records = one point five million or five million records
+a $5 bill = a five dollar bill
+two $5 bills = two five dollar bills
+the $1.5 million grant = the one point five million dollar grant
+a 6 ft fence = a six foot fence
+25.12.2020 = December twenty fifth twenty twenty
+03.04.2020 = April third twenty twenty
+25-12-2020 = December twenty fifth twenty twenty
+2020/12/25 = December twenty fifth twenty twenty
+25-Dec-2020 = the twenty fifth of December twenty twenty
+9am-5pm = nine ay m to five p m
+9 a.m. - 5 p.m. daily = nine ay m to five p m daily
+Mon-Fri or May 3-5 = Monday to Friday or May third to fifth
+5%-10% = five percent to ten percent
+$1,000-2,000 = one thousand to two thousand dollars
+500-1000 = five hundred to one thousand
+the 1,000th = the one thousandth
+1/100th = one hundredth
+60 W = sixty watts
+1 W at 2.4 GHz = one watt at two point four gigahertz
+5 m² or 30 m/s = five square meters or thirty meters per second
+1/2 tsp = one half teaspoon
+1h 30m = one hour thirty minutes
+Capt. Smith = captain Smith
+Lt. Col. Smith = lieutenant colonel Smith
+see Fig. 3 on p. 5 = see figure three on page five
+Elm Dr. is closed = Elm drive is closed
+60 W 42nd St. is shut = sixty west forty second street is shut
+Visit St. Louis = Visit saint Louis
+"""
+LOOK_ALIKES = """
+I told Henry I was late = I told Henry I was late
+the part I like = the part I like
+Malcolm X had an IV in DC = Malcolm X had an IV in DC
+John V. Smith = John v Smith
+the $5 you owe = the five dollars you owe
+the $5 million raised = the five million dollars raised
+The boy ran 5 km uphill = The boy ran five kilometers uphill
+version 1.2.2020 = version one point two point two zero two zero
+Jan read the Sun 5 times = Jan read the Sun five times
+1 in 5 took seat 12B = one in five took seat twelve B
+5 V-necks = five V necks
+Gen Z = Gen Z
+On 5 May Dr. Lee came = On the fifth of May doctor Lee came
+The Dr. is in = The doctor is in
+Ask Dr. Who = Ask doctor Who
+"""
+
+
+@pytest.mark.parametrize("line", (READINGS.strip() + LOOK_ALIKES).splitlines())
+def test_neighbours_decide_a_reading_and_bring_no_pause(line):
+    written, said = line.split(" = ")
+    assert [" ".join(words) for words, _ in phrases(written, english=True)] == [said]
+
+
+def test_most_hard_sentences_are_read_rightly():
+    """They were written after the rules, and are model-labelled."""
+    lines = Path(__file__).with_name("hard_sentences.tsv").read_text("utf-8").splitlines()
+    pairs = [line.split("\t") for line in lines]
+    assert sum(phrases(written, True) == phrases(said, True) for written, said in pairs) >= 62
+
+
+def test_the_modules_of_the_exported_script_share_no_name():
+    body = ast.parse(script()).body
+    names = Counter(node.name for node in body if hasattr(node, "name"))
+    targets = (node.targets[0] for node in body if isinstance(node, ast.Assign))
+    names.update(target.id for target in targets if isinstance(target, ast.Name))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
 def test_punctuation_pauses_and_a_line_break_does_not():
     found = phrases("“Well,” I’m\r\nhere — at last. Dr. Who?!\r\n\r\nYes", english=True)
     assert [(" ".join(words), pause) for words, pause in found] == [
@@ -60,7 +148,7 @@ def test_a_text_with_no_punctuation_is_cut_and_loses_no_word():
 
 
 @settings(max_examples=150, deadline=None)
-@given(strategies.text("019aAsSt.,:/-$%' \n½٣éя😀", max_size=12))
+@given(strategies.text("019aAsStIVXmB^.,:/-$¥%' \n½²٣éя😀", max_size=12))
 def test_any_text_gives_tokens_of_the_model(english, text):
     for words, _ in phrases(text, english=True):
         assert english.tokens(words)[:, 0].max() <= len(PHONEMES)

@@ -104,7 +104,8 @@ class Aligned(Examples):
         said = [[item.text, item.speaker] for item in items]
         self.fingerprint = fingerprint((item.file for item in items), said)
         files = [assets / "voice.json", *sorted(assets.glob("*.safetensors"))]
-        name = _entry_name("aligned", fingerprint(files, self.fingerprint), items)
+        words = [words_of(item, bool(voice.pronouncer.lexicon)) for item in items]
+        name = _entry_name("aligned", fingerprint(files, self.fingerprint, words), items)
         folder = cached(cache, name, lambda to: _write(items, voice, assets, show, to))
         record = read_json(folder / "index.json")
         self.reasons = [f"{items[n].place}: {items[n].file.name} {f}" for n, f in record["faults"]]

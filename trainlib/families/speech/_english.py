@@ -6,7 +6,9 @@ __all__ = ['letter_names', 'spell_out']
 # %% ../../../nbs/families/speech/english.ipynb #imports
 import re
 import unicodedata
+from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 # %% ../../../nbs/families/speech/english.ipynb #numbers
@@ -21,8 +23,8 @@ def _cardinal(digits: str | int) -> str:
     return _inflect().number_to_words(int(digits), andword="").replace(",", "")
 
 
-def _ordinal(digits: str) -> str:
-    return _inflect().ordinal(_cardinal(digits))
+def _ordinal(digits: str | int) -> str:
+    return _inflect().ordinal(_cardinal(str(digits).replace(",", "")))
 
 
 def _digits(text: str) -> str:
@@ -47,38 +49,109 @@ def _number(text: str) -> str:
     return " point ".join([start, *map(_digits, decimals)])
 
 
-def _counted(number: str, unit: str) -> str:
-    return f"{_number(number)} {unit if number == '1' else _inflect().plural_noun(unit)}"
+def _roman(numeral: str) -> int:
+    values = [(1, 5, 10, 50, 100, 500, 1000)["IVXLCDM".index(letter)] for letter in numeral]
+    return sum(-value if value < after else value for value, after in pairwise([*values, 0]))
+
+# %% ../../../nbs/families/speech/english.ipynb #words
+def _table(text: str) -> dict[str, str]:
+    """From entries such as "km kilometers", with commas between them."""
+    return dict(entry.strip().split(" ", 1) for entry in text.split(","))
+
+
+def _any_of(words: str | Iterable[str]) -> str:
+    listed = words.split() if isinstance(words, str) else words
+    return f"(?:{'|'.join(map(re.escape, sorted(listed, key=len, reverse=True)))})"
+
+
+_MONTHS = "January February March April May June July August September October November December"
+_DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
+_MONEY = _table("""$ dollars, € euros, £ pounds, ¥ yen, ₹ rupees, Rs rupees, Rs. rupees, ₩ won,
+₽ rubles, ₺ lira, ₪ shekels, ₱ pesos, ₫ dong, ₴ hryvnias, ₦ naira, ฿ baht, ₿ bitcoin, R$ reais,
+US$ U.S. dollars, A$ Australian dollars, AU$ Australian dollars, C$ Canadian dollars,
+CA$ Canadian dollars, NZ$ New Zealand dollars, HK$ Hong Kong dollars, S$ Singapore dollars,
+USD U.S. dollars, AUD Australian dollars, CAD Canadian dollars, EUR euros, GBP pounds, JPY yen,
+INR rupees, CHF Swiss francs, CNY yuan, RMB yuan, CN¥ yuan""")
+_CENTS = _table("dollars cents, euros cents, pounds pence, rupees paise")
+_SCALES = _table("""k thousand, m million, mm million, mn million, mil million, b billion,
+bn billion, t trillion, tn trillion""")
+_UNITS = _table("""km kilometers, m meters, cm centimeters, mm millimeters, μm micrometers,
+nm nanometers, mi miles, yd yards, yds yards, ft feet, in inches, ha hectares, kg kilograms,
+g grams, mg milligrams, μg micrograms, mcg micrograms, lb pounds, lbs pounds, oz ounces, l liters,
+L liters, ml milliliters, mL milliliters, dL deciliters, gal gallons, qt quarts, tsp teaspoons,
+tbsp tablespoons, ns nanoseconds, μs microseconds, ms milliseconds, s seconds, sec seconds,
+secs seconds, min minutes, mins minutes, h hours, hr hours, hrs hours, wk weeks, wks weeks,
+mo months, yr years, yrs years, KB kilobytes, kB kilobytes, MB megabytes, GB gigabytes,
+TB terabytes, kbps kilobits per second, Mbps megabits per second, Gbps gigabits per second,
+mph miles per hour, kph kilometers per hour, mpg miles per gallon, rpm revolutions per minute,
+bpm beats per minute, fps frames per second, ppm parts per million, psi pounds per square inch,
+W watts, mW milliwatts, kW kilowatts, MW megawatts, GW gigawatts, Wh watt hours,
+kWh kilowatt hours, MWh megawatt hours, hp horsepower, V volts, mV millivolts, kV kilovolts,
+A amps, mA milliamps, mAh milliamp hours, Ω ohms, kΩ kilo ohms, Hz hertz, kHz kilohertz,
+MHz megahertz, GHz gigahertz, dB decibels, J joules, kJ kilojoules, cal calories,
+kcal kilocalories, N newtons, Nm newton meters, Pa pascals, kPa kilopascals, px pixels,
+¢ cents, °C degrees celsius, °F degrees fahrenheit, ° degrees""")
+_TITLES = _table("""Mr mister, Mrs missus, Ms ms, Dr doctor, Drs doctors, Prof professor, Mt mount,
+Capt captain, Sgt sergeant, Lt lieutenant, Cpl corporal, Cmdr commander, Supt superintendent,
+Insp inspector, Msgr monsignor, Mme madame, Mlle mademoiselle, vs versus, e.g for example,
+i.e that is, cf compare""")
+_BEFORE_A_NAME = _table("""Gen general, Col colonel, Maj major, Adm admiral, Brig brigadier,
+Pvt private, Gov governor, Sen senator, Rep representative, Pres president, Amb ambassador,
+Atty attorney, Rev reverend, Hon honorable, Fr father, Det detective, Ft fort""")
+_BEFORE_A_NUMBER = _table("""no number, nos numbers, fig figure, figs figures, vol volume,
+ch chapter, chap chapter, sec section, art article, para paragraph, eq equation, p page, pp pages,
+apt apartment, ste suite, rm room, rte route, ext extension, tel telephone, est established,
+ca circa, c circa, op opus""")
+_SHORT = _table("""etc et cetera, approx approximately, misc miscellaneous, Jr junior, Sr senior,
+Esq esquire, St street, Ave avenue, Rd road, Blvd boulevard, Ln lane, Ct court, Pl place, Sq square,
+Hwy highway, Pkwy parkway, Bldg building, Inc incorporated, Ltd limited, Corp corporation,
+Bros brothers, Assn association, Univ university, Dept department, dept department,
+Govt government, govt government, Asst assistant, Ph.D P.H.D""")
+_SIGNS = _table("% percent, & and, + plus, = equals, @ at, × times, ± plus or minus, § section")
+_SIGNS |= {sign: _UNITS[sign] for sign in ("°C", "°F", "°")}
+_RULERS = _any_of("""Albert Alexander Alfonso Amenhotep Anne Baldwin Benedict Boniface Carlos
+Catherine Charles Christian Clement Cleopatra Constantine Darius David Edward Elizabeth Felipe
+Ferdinand Francis Frederick George Gregory Gustav Harald Harold Henri Henry Innocent Isabella Ivan
+James John Joseph Leo Leopold Louis Ludwig Malcolm Margrethe Mary Mehmed Napoleon Nicholas Otto Paul
+Pedro Peter Philip Pius Rama Ramesses Ramses Richard Robert Thomas Thutmose Urban Wilhelm
+William""")
+_RANKS = _any_of("King Queen Pope Emperor Empress Tsar Czar Kaiser Sultan Pharaoh Prince Duke")
+_NUMBERED = _any_of("""act appendix article book bowl chapter class episode grade level part phase
+scene schedule section stage table tier title type volume""")
+_NO_STREETS = _any_of("Mount Port Dear Hello Hi Thanks Yes Ask Call Meet See Tell Visit")
+_GOODS = _any_of("bill note coin fee fine ticket voucher bulb battery fuse bag bottle")
+_PERIODS = _any_of("second minute hour day night week month year person")
+_DETERMINERS = _any_of("a an the this these those my your his its our their each every")
+_ADJECTIVES = _any_of("new old crisp big huge small single flat annual monthly proposed planned")
+_FUNCTION_WORDS = _any_of("""a an the this that these those my your his her its our their each every
+i you he she it we they there who which what when where while if because so then now and or but as
+than of to in on at for from by with into over under per off up down out about after before since
+until is are was were be been has have had can could will would should may might must do does did
+not no just only also still back away apart ago more less extra long wide high tall deep thick
+later earlier today yesterday tomorrow last next left spent paid lost went goes came please""")
 
 # %% ../../../nbs/families/speech/english.ipynb #tables
-_MONTHS = "January February March April May June July August September October November December"
-_MONTH = "|".join(f"{name}|{name[:3]}\\.?" for name in _MONTHS.split()) + r"|Sept\.?"
-_MONEY = {"$": ("dollar", "cent", "cents"), "€": ("euro", "cent", "cents")}
-_MONEY["£"] = "pound", "penny", "pence"
-_UNITS = {
-    **{"km": "kilometer", "cm": "centimeter", "mm": "millimeter", "mi": "mile", "ft": "foot"},
-    **{"kg": "kilogram", "mg": "milligram", "g": "gram", "lb": "pound", "lbs": "pound"},
-    **{"oz": "ounce", "ml": "milliliter", "min": "minute", "hr": "hour", "hrs": "hour"},
-    **{"GB": "gigabyte", "MB": "megabyte", "mph": "mile per hour", "km/h": "kilometer per hour"},
-}
-_TITLES = {"Mr": "mister", "Mrs": "missus", "Ms": "ms", "Dr": "doctor", "Prof": "professor"}
-_TITLES |= {"Mt": "mount", "vs": "versus", "e.g": "for example", "i.e": "that is"}
-_SHORT = {"etc": "et cetera", "approx": "approximately", "Jr": "junior", "Sr": "senior"}
-_SHORT |= {"St": "street", "Ave": "avenue", "Rd": "road", "Blvd": "boulevard"}
-_SHORT |= {"Inc": "incorporated", "Ltd": "limited", "Dept": "department", "dept": "department"}
-_SIGNS = {"%": "percent", "&": "and", "+": "plus", "=": "equals", "@": "at", "×": "times"}
-_SIGNS |= {"°C": "degrees celsius", "°F": "degrees fahrenheit", "°": "degrees"}
-_NUMBER = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)*|(?<![\w.])\.\d+"
-_DOT = r"(?:\.(?!\s+[A-Z]|\s*$))?"  # that of an abbreviation, unless it also ends a sentence
-
-
 def letter_names(letters: str) -> str:
     """The letters one by one. Only "a" would be taken for a word."""
     return " ".join("ay" if letter == "a" else letter for letter in letters.lower())
 
 
-def _month(name: str) -> str:
-    return next(month for month in _MONTHS.split() if month.startswith(name[:3]))
+def _singular(words: str) -> str:
+    odd = _table("feet foot, inches inch, pence penny, paise paisa, reais real")
+    return " ".join(odd.get(word, re.sub("(?<!u)s$", "", word)) for word in words.split())
+
+
+def _counted(number: str, units: str) -> str:
+    return f"{_number(number)} {_singular(units) if number == '1' else units}"
+
+
+def _in_full(name: str) -> str:
+    """The month or the day of the week that `name` is short for."""
+    return next(full for full in f"{_MONTHS} {_DAYS}".split() if full.startswith(name[:3]))
+
+
+def _days(first: str, last: str | None, between: str) -> str:
+    return between.join(map(_ordinal, filter(None, [first, last])))
 
 
 def _date(year: str, month: str, day: str) -> str:
@@ -88,84 +161,227 @@ def _date(year: str, month: str, day: str) -> str:
     return f"{_MONTHS.split()[int(month) - 1]} {_ordinal(day)} {year}"
 
 
-def _time(hour: str, minute: str | None, half: str | None) -> str:
+def _time(hour: str, minute: str | None, half: str | None = None) -> str:
     sharp = "" if half else "o'clock" if int(hour) <= 12 else "hundred"
     ending = letter_names(f"{half}m") if half else ""
     return f"{_cardinal(hour)} {_last_two(minute or '00', sharp)} {ending}"
 
 
+def _scaled(number: str, scale: str) -> str:
+    scale = scale.strip(" -").lower()
+    return f"{_number(number)} {_SCALES.get(scale, scale)}"
+
+
 def _money(sign: str, amount: str, scale: str | None) -> str:
-    (unit, one, many), (whole, _, cents) = _MONEY[sign], amount.partition(".")
-    if scale or len(cents) not in (0, 2):
-        scale = {"k": "thousand", "m": "million", "bn": "billion"}.get(str(scale).lower(), scale)
-        return f"{_number(amount)} {scale or ''} {unit}s"
-    parts = [_counted(whole, unit)] if whole.strip("0") or not cents.strip("0") else []
-    if cents.strip("0"):
-        parts.append(f"{_cardinal(cents)} {one if cents == '01' else many}")
+    units = _MONEY[sign]
+    small = _CENTS.get(units.split()[-1])
+    whole, _, cents = amount.partition(".")
+    if scale or (cents and not (small and len(cents) == 2)):
+        return f"{_scaled(amount, scale or '')} {units}"
+    parts = [_counted(whole or "0", units)] if whole.strip("0") or not cents.strip("0") else []
+    if small and cents.strip("0"):
+        parts.append(_counted(cents.lstrip("0"), small))
     return " and ".join(parts)
 
 
+def _money_range(sign: str, low: str, scale: str | None) -> str:
+    """The currency is said once, at the end, unless the first amount needs its own."""
+    first = _money(sign, low, scale) if scale or re.search(r"\.\d\d$", low) else low
+    return f"{first} to {sign}"
+
+
+def _units(written: str) -> str:
+    """In the plural. "sq ft" and "ft^2" are both square feet."""
+    name = re.sub(r"sq|cu|fl|\^.|[-. ]", "", written)
+    kinds = {"square": r"sq|\^2", "cubic": r"cu|\^3", "fluid": "fl"}
+    return " ".join([*(k for k, sign in kinds.items() if re.search(sign, written)), _UNITS[name]])
+
+
 def _fraction(top: str, bottom: str) -> str:
-    part = {"2": "half", "4": "quarter"}.get(bottom) or _ordinal(bottom)
-    return _counted(top, part) if int(top) < int(bottom) <= 10 else f"{top} {bottom}"
+    if not int(top) < int(bottom) or int(bottom) not in (*range(11), 16, 32, 64, 100, 1000):
+        return f"{top} {bottom}"
+    part = {"2": "half", "4": "quarter"}.get(bottom) or _ordinal(bottom).removeprefix("one ")
+    return f"{_cardinal(top)} {part if top == '1' else _inflect().plural_noun(part)}"
 
 
-def _any_of(table: dict[str, Any]) -> str:
-    return "|".join(map(re.escape, sorted(table, key=len, reverse=True)))
+def _as_adjective(before: str, amount: str) -> str:
+    """An amount before a noun is singular, as in a five dollar bill."""
+    return before + _singular(spell_out(amount)).replace(" and ", " ")
+
+# %% ../../../nbs/families/speech/english.ipynb #patterns
+_NUMBER = (
+    r"(?<!\d)(?:\d{1,3}(?:,\d\d){,6}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)*|(?<![\w.])\.\d+)"
+)
+_DOT = r"(?:\.(?!\s+[A-Z]|\s*$))?"  # that of an abbreviation, unless it also ends a sentence
+_TH = "(?i:st|nd|rd|th)"
+_MONTH = rf"(?:{_any_of(_MONTHS)}|(?:Jan|Feb|Mar|Apr|Ju[nl]|Aug|Sept?|Oct|Nov|Dec)\b{_DOT})(?!\w)"
+_DAY = rf"(?:{_any_of(_DAYS)}|(?:Mon|Tues?|Weds?|Thu|Thurs?|Fri|Sat|Sun)\b{_DOT})(?!\w)"
+_DAY_NUMBERS = rf"(\d\d?){_TH}?(?:[-–](\d\d?){_TH}?)?"
+_HALF = r" ?[apAP]\.?[mM]\b\.?"
+_CLOCK = rf"(?:\d\d?(?:[:.]\d\d)?{_HALF}|\d\d?:\d\d|noon|midnight)"
+_SIGN = rf"(?:(?<![A-Za-z]){_any_of(_MONEY)}|[$£€])"
+_SCALE = r"(?:[ -]?(?i:thousand|[mb]illion|trillion|lakh|crore|k|m|[mbt]n|mil)|MM|[bBtT])\b(?!&)"
+_ANY_UNIT = rf"(?:(?:sq|cu|fl)\.? ?)?{_any_of(_UNITS)}(?:\^[23])?(?![\w'&])"
+_NO_UNIT = (
+    r"s\b|[AJLN]\b(?<!\.\d.)"  # the 1990s, and seat 12A
+    r"|[ -]in\b(?!\^|\.,? [a-z])|in\d"  # one in five
+    r"|[ -]?[AJLNVW]\.? (?:[A-Z][a-z]|\d)| A (?!(?:of|at|and|or|to|fuse|charger|current)\b)"
+    r"|[ -]?[A-Za-z][-.][A-Za-z]| ms [A-Z][a-z]"
+)
+_UNIT = rf"(?!{_NO_UNIT})[ -]?{_ANY_UNIT}(?:\.(?= [a-z]|,))?"
+_AMOUNT = rf"(?>{_SIGN}{_NUMBER}(?:{_SCALE})?|{_NUMBER}{_UNIT})"
+_NOUN = rf"(?!(?i:{_FUNCTION_WORDS})\b|\w+(?:[^e]ed|ly|[^su]s)\b)[A-Za-z]"
+_NAME = rf"(?!(?i:{_FUNCTION_WORDS})\b)[A-Z][\w']+"
+_STREET = rf"(?:(?!{_DAY}|{_MONTH}|{_NO_STREETS}\b)(?=.[a-z]){_NAME}|\d+{_TH})"
+_PARTICLES = "van|von|de|di|du|da|al|el|le|la|and Mrs"  # small letters that may follow a title
+_ROMAN = r"(?=[IVXLCDM])M{0,3}(?:C[MD]|D?C{0,3})(?:X[CL]|L?X{0,3})(?:I[XV]|V?I{0,3})\b(?<=[A-Z])"
+_SMALL_ROMAN = rf"(?=[IVX]+\b(?!-[a-z]|'[^s]|&|\.\w)){_ROMAN}"
+_NO_INITIAL = rf"(?![IVX]\. {_NAME})"
 
 # %% ../../../nbs/families/speech/english.ipynb #rules
-_RULES: list[tuple[str, Any]] = [
-    (r"\.(?=(?:[\w-]+\.)?(?:com|org|net|edu|gov|io)\b)|(?<=www)\.", lambda: "dot"),
-    (rf"\b({_any_of(_TITLES)})\b\.?", _TITLES.get),
-    (r"(^|\b[a-z]+ )St\.? (?=[A-Z])", lambda before: f"{before}saint"),
-    (rf"\b({_any_of(_SHORT)})\b{_DOT}", _SHORT.get),
-    (r"(?:\bNo\. ?|#)(?=\d)", lambda: "number"),
-    (r"\b(\d{4})-(\d\d)-(\d\d)\b", _date),
+_Rules = list[tuple[str, str | Callable[..., str]]]
+_ROMAN_NUMERALS: _Rules = [
+    (
+        rf"\b((?i:{_NUMBERED}s?)) (?=[IVXL]{{2}})(?!XL\b)({_ROMAN})",
+        lambda kind, numeral: f"{kind} {_roman(numeral)}",
+    ),
+    (
+        rf"\b(?=[A-Z][a-z]|\w+ (?!I \w))((?i:{_NUMBERED}|world war)) ({_SMALL_ROMAN})",
+        lambda kind, numeral: f"{kind} {_roman(numeral)}",
+    ),
+    (r"\bWW ?(II?)\b", lambda numeral: f"World War {_roman(numeral)}"),
+    (
+        rf"\b({_RANKS}(?: {_NAME}){{1,2}}(?! I (?!(?:of|in|is|and|was|\w+ed)\b))"
+        rf"|{_RULERS}(?: [A-Z]\.)?(?: {_NAME})?(?= I[IV])"
+        rf"|(?!Malcolm X\b){_RULERS}(?! I (?!of\b))"
+        rf"|(?:^|(?<=[.!?] )){_RULERS}(?= I (?:was|\w+ed)\b))"
+        rf" {_NO_INITIAL}({_SMALL_ROMAN})",
+        lambda name, numeral: f"{name} the {_ordinal(_roman(numeral))}",
+    ),
+    (
+        rf"\b({_NAME} (?=[IVX]{{2}})|(?=[IVX]{{2}})(?!IV\b|VI\b))(?!XXX?\b)({_SMALL_ROMAN})",
+        lambda name, numeral: f"{name}{_roman(numeral)}",
+    ),
+    (rf"\b(?=M[CDM][IVXLCDM]{{2}})({_ROMAN})", lambda numeral: str(_roman(numeral))),
+]
+_ABBREVIATIONS: _Rules = [
+    (r"\.(?=(?:[\w-]+\.)?(?:com|org|net|edu|gov|io)\b)|(?<=www)\.", " dot "),
+    (
+        rf"\b(\d+) ([NSEW])\.?(?= {_STREET} (?:St|Street|Ave|Avenue|Rd|Road|Dr|Drive|Blvd)\b)",
+        lambda number, way: f"{number} {_table('N north, S south, E east, W west')[way]}",
+    ),
+    (rf"\b({_any_of(_BEFORE_A_NAME)})\.(?= (?:{_NAME}|[A-Z]\.))", _BEFORE_A_NAME.__getitem__),
+    (rf"\b(?!(?:19|20)\d\d )(\d+ (?:{_STREET} ){{1,3}})Dr\b{_DOT}", r"\1drive"),
+    (rf"\b({_STREET} )Dr\b(?!\.? (?:{_NAME}|(?:[A-HJ-Z]|{_PARTICLES})\b)){_DOT}", r"\1drive"),
+    (rf"\b({_STREET} )St\b{_DOT}", r"\1street"),
+    (r"\bSt\.? (?=[A-Z])", "saint "),
+    (rf"\b({_any_of(_TITLES)})\b\.?", _TITLES.__getitem__),
+    (rf"\b({_any_of(_SHORT)})\b{_DOT}", _SHORT.__getitem__),
+    (rf"(?<=[a-z&] )Co\b(?=\.){_DOT}", "company"),
+    (
+        r"(?<![\w.'])(?<!\d )(?!no\. \d+ [a-z]|art\.|C\.)"
+        rf"((?i:{_any_of(_BEFORE_A_NUMBER)}))\. ?(?=\d)",
+        lambda short: _BEFORE_A_NUMBER[short.lower()],
+    ),
+    (r"#(?=\d)", " number "),
+]
+_DATES_AND_TIMES: _Rules = [
+    (r"\b(\d{4})([-/.])(\d\d?)\2(\d\d?)(?:\b|T(?=\d))(?!\.\d)", lambda y, _, m, d: _date(y, m, d)),
     (r"\b(\d\d?)/(\d\d?)/(\d{4}|\d\d)\b", lambda month, day, year: _date(year, month, day)),
+    (r"\b(\d\d?)-(\d\d?)-([12]\d{3})\b", lambda month, day, year: _date(year, month, day)),
     (
-        rf"\b({_MONTH}) (\d\d?)(?:st|nd|rd|th)?\b(?![:.]\d)(?:,(?= \d{{4}}))?",
-        lambda month, day: f"{_month(month)} {_ordinal(day)}",
+        r"(?<![\w.])(?<!ersion )([0-3]?\d)\.([0-3]?\d)\."
+        r"((?:1[5-9]|20)\d\d|(?<=on \d\d\.\d\d\.)\d\d)\b(?!\.\d)",
+        lambda day, month, year: _date(year, month, day),
+    ),
+    (rf"\b(\d\d?)-({_MONTH})-(?=\d\d)", r"\1 \2 "),
+    (
+        rf"\b({_DAY}|{_MONTH})[-–]({_DAY}|{_MONTH})",
+        lambda first, last: f"{_in_full(first)} to {_in_full(last)}",
+    ),
+    (rf"\b({_MONTH} \d\d?{_TH}?) ?[-–—] ?(?={_MONTH})", r"\1 to "),
+    (rf"(\d{_TH}? {_MONTH}) ?[-–—] ?(?=\d\d?{_TH}? {_MONTH})", r"\1 to "),
+    (rf"\b(?<!the )({_DAY})(?=,? (?:\d\d?/|{_CLOCK}|(?:\d\d?{_TH}? )?{_MONTH}))", _in_full),
+    (
+        rf"\b((?:Tues?|Thurs?|Fri|Feb|Aug|Sept|Oct|Nov|Dec|(?<=on )(?:Mon|Wed|Sat)))\b{_DOT}",
+        _in_full,
     ),
     (
-        rf"\b(?:[Tt]he )?(\d\d?)(?:st|nd|rd|th)? (?:of )?({_MONTH})(?!\w)",
-        lambda day, month: f"the {_ordinal(day)} of {_month(month)}",
+        rf"\b({_MONTH}) {_DAY_NUMBERS}\b(?![:.]\d)(?:,(?= \d{{4}}))?",
+        lambda month, first, last: f"{_in_full(month)} {_days(first, last, ' to ')}",
     ),
-    (rf"\b({_MONTH})(?= \d{{4}})", _month),
-    (r"(?<![\w)])[-−](?=[$£€]?\d)", lambda: "minus"),
-    (r"([$£€])(\d+)[-–]\1?(?=\d)", lambda sign, low: f"{low} to {sign}"),
-    (rf"([$£€]) ?({_NUMBER})(?: ?(thousand|[mb]illion|trillion|[kKmM]|bn)\b)?", _money),
-    (rf"({_NUMBER}) ?([$£€])", lambda amount, sign: _money(sign, amount, None)),
-    (r"(\(?\b(?:\d{3}\)?[-. ] ?)?\d{3}-\d{4})\b", _digits),  # a telephone number
-    (r"(?<=\d)[-–](?=\d)", lambda: "to"),
+    (
+        rf"\b(?:[Tt]he )?{_DAY_NUMBERS} (?:of )?({_MONTH})",
+        lambda first, last, month: f"the {_days(first, last, ' to the ')} of {_in_full(month)}",
+    ),
+    (rf"\b({_MONTH})(?= \d{{4}})", _in_full),
+    (rf"\b({_CLOCK}) ?[-–—] ?(?={_CLOCK})", r"\1 to "),
+    (rf"\b(\d\d?) [-–—] (?={_CLOCK})", r"\1 to "),
+    (r"\b([12]\d{3}) [-–—] (?=[12]\d{3}\b)", r"\1 to "),
+    (r"(?<=\d )(AD|BCE?|CE)\b|\b(AD)(?= \d)", lambda after, before: letter_names(after or before)),
+]
+_AMOUNTS: _Rules = [
+    (rf"({_SIGN})({_NUMBER})({_SCALE})?(?:[-–]\1?| [-–—] \1)(?=\d)", _money_range),
+    (r"(?!\d\d0-[1-9]\d\d0)(\(?\b(?:\d{3}\)?[-. ] ?)?\d{3}-\d{4})\b", _digits),  # a telephone's
+    (rf"(\d(?:{_HALF}|{_TH}|%| ?{_ANY_UNIT}|{_SCALE})?)[-–](?={_SIGN}?\d)", r"\1 to "),
+    (rf"(?<![\w)])[-−](?={_SIGN}?\d)", " minus "),
     (rf"\b(\d\d?)(?:[:.](\d\d))? ?([apAP])\.?[mM]\b{_DOT}", _time),
-    (r"\b(\d\d?):(\d\d)\b", lambda hour, minute: _time(hour, minute, None)),
-    (r"\b(\d{1,15})(?:st|nd|rd|th)\b", _ordinal),
-    (r"(?<=\d )(?=\d/\d\b)", lambda: "and"),
-    (r"\b(\d\d?)/(\d\d?)\b", _fraction),
-    (rf"({_NUMBER}) ?({_any_of(_UNITS)})\b", lambda number, unit: _counted(number, _UNITS[unit])),
+    (r"\b(\d\d?):(\d\d)\b", _time),
+    (rf"(\d(?:{_SCALE}| ?{_ANY_UNIT})?)/(?=(?![A-Z]\b){_ANY_UNIT}|{_PERIODS}\b|L\b)", r"\1 per "),
+    (rf"(?<=per )(?![A-KM-Z]\b|in\b)({_ANY_UNIT})", lambda unit: _singular(_units(unit))),
+    (rf"\b((?i:an?) )({_AMOUNT})(?= [A-Za-z])(?! (?:to|or|per)\b)", _as_adjective),
+    (rf"\b((?i:{_DETERMINERS}) (?:{_ADJECTIVES} )?)({_AMOUNT})(?= {_NOUN})", _as_adjective),
+    (rf"(?<![\w.,/])()({_AMOUNT})(?= {_GOODS}s?\b)", _as_adjective),
+    (rf"({_SIGN}) ?({_NUMBER})({_SCALE})?", _money),
+    (
+        rf"({_NUMBER})({_SCALE})? ?({_any_of(_MONEY)})(?!\w)",
+        lambda amount, scale, sign: _money(sign, amount, scale),
+    ),
+    (r"\b(\d)['′] ?(\d\d?)(?:[\"”]|''|′′)", r"\1 ft \2 inches"),
+    (r"(\d ?ft\.? \d\d? ?in)\b", r"\1ches"),
+    (r"\b(\d+ ?h) ?(\d\d?) ?m(?:in)?\b", r"\1 \2 min"),
+    (r"(?<=\d )(?=\d/\d\b)", "and "),
+    (rf"(?<=and )(\d)/(\d)({_UNIT})", lambda a, b, unit: f"{_fraction(a, b)} {_units(unit)}"),
+    (
+        rf"\b(\d)/(\d\d?)({_UNIT})",
+        lambda a, b, unit: f"{_fraction(a, b)} {_singular(_units(unit))}",
+    ),
+    (rf"\b(\d\d?)/(\d\d?|1000?)(?:{_TH}s?)?\b", _fraction),
+    (rf"\b(\d{{1,3}}(?:,\d{{3}}){{1,4}}|\d{{1,15}}){_TH}\b", _ordinal),
+    (rf"({_NUMBER})(bn|[MB](?<=\.\d.)|[kKmMB](?= (?:people|users|views|copies|years)))\b", _scaled),
+    (rf"({_NUMBER})(m)(?= (?!{_FUNCTION_WORDS}\b)[a-z]+[^s\W]s\b)", _scaled),
+    (rf"(?<=[a-z]illion )({_ANY_UNIT})(?<!\bin)(?<!\b.)", _units),
+    (rf"({_NUMBER})(?=-)({_UNIT})", lambda number, unit: _singular(_counted(number, _units(unit)))),
+    (rf"({_NUMBER})({_UNIT})", lambda number, unit: _counted(number, _units(unit))),
+    (r"\^([23])\b", {"2": "squared", "3": "cubed"}.__getitem__),
     (
         r"\b(1[1-9]\d0|20\d0|[2-9]0)'?s\b",
         lambda decade: re.sub("y$", "ie", (_year if decade[2:] else _cardinal)(decade)) + "s",
     ),
+    (r"\b(10|100|1,?000)s\b", lambda power: _number(power).removeprefix("one ") + "s"),
     (r"(?<![\d,.])(1[1-9]\d\d|20\d\d)\b(?![,.]\d)", _year),
     (f"({_NUMBER})", _number),
+]
+_LETTERS_AND_SIGNS: _Rules = [
     (rf"\b((?:[A-Za-z]\.)+[A-Za-z])\b{_DOT}", lambda text: letter_names(text.replace(".", ""))),
     (r"\b([A-HJ-Z])\.(?= [A-Z])", letter_names),  # an initial
     (r"(?<=[a-z] )(A|US)\b", letter_names),
     (r"\b([Aa])(?= *(?:[.,;:!?]|$))", letter_names),  # an article would have a noun after it
-    (f"({_any_of(_SIGNS)})", _SIGNS.get),
+    (f"({_any_of(_SIGNS)})", _SIGNS.__getitem__),
 ]
+_RULES = _ROMAN_NUMERALS + _ABBREVIATIONS + _DATES_AND_TIMES + _AMOUNTS + _LETTERS_AND_SIGNS
 
 
 def spell_out(text: str) -> str:
     """English `text` with its numbers, signs and abbreviations as words, and with no accents."""
-    text = unicodedata.normalize("NFKD", re.sub("(?=[¼-¾⅐-⅞])", " ", text)).replace("⁄", "/")
+    text = re.sub("(?=[¼-¾⅐-⅞])", " ", text).replace("²", "^2").replace("³", "^3")
+    text = unicodedata.normalize("NFKD", text).replace("⁄", "/")
     text = "".join(character for character in text if not unicodedata.combining(character))
     text = re.sub(" +", " ", text)
     for pattern, rule in _RULES:
 
-        def said(match: re.Match[str], rule: Any = rule) -> str:
-            return f" {rule(*match.groups())} "
+        def said(match: re.Match[str], rule: str | Callable[..., str] = rule) -> str:
+            return match.expand(rule) if isinstance(rule, str) else f" {rule(*match.groups())} "
 
-        text = re.sub(" +", " ", re.sub(pattern, said, text))
-    return re.sub(r" (?=[.,;:!?](?!\w))", "", text).strip()
+        text = re.sub(" +", " ", re.sub(pattern, said, text)).strip()
+    return re.sub(r" (?=[.,;:!?](?!\w)|'s\b)", "", text)
