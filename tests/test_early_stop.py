@@ -60,7 +60,6 @@ def test_the_last_weights_are_exported_when_asked_for(tmp_path):
     assert ends(train(tmp_path, Scored(), **EARLY, export_weights="last")) == [10, 10, True]
     assert TrainConfig().replace(patience=2).export_weights == "best"
     assert TrainConfig(export_weights="last").replace(patience=2).export_weights == "last"
-    assert type(TrainConfig().to_dict()["export_weights"]) is str
 
 
 class Crash(Reporter):
@@ -97,7 +96,7 @@ def test_another_measure_decides_the_stop_and_the_export(tmp_path, capsys):
     settings = EARLY | {"eval_every": 1, "best_by": "max:skill", "save_every": 1}
     assert ends(train(tmp_path, Scored(1, skills), **settings)) == [3, 6, True]
     assert Checkpoints(tmp_path).find("best") == 3
-    assert "lowest at step" not in capsys.readouterr().out
+    assert "was best at step" not in capsys.readouterr().out
 
 
 def test_mistakes_are_named_and_can_be_mended_in_the_same_folder(tmp_path):

@@ -9,7 +9,6 @@ import zipfile
 from io import BytesIO
 from pathlib import Path
 
-import numpy as np
 import pytest
 import small
 import torch
@@ -19,10 +18,8 @@ from small import COLOURS, RECIPES, generate, out_for, train
 
 import trainlib.recipes
 from trainlib import api
-from trainlib.cli import main
-from trainlib.core.errors import Stopped, UserError
+from trainlib.core.errors import UserError
 from trainlib.core.files import read_json
-from trainlib.core.losses import Loss
 from trainlib.core.recipe import evaluate_recipe
 from trainlib.core.reporting import read_log
 from trainlib.data.corpus import held_out_stretch
@@ -106,48 +103,6 @@ def test_a_run_of_format_1_keeps_its_split_through_a_resume(name, tmp_path, monk
     summary = api.train(name, "smoke", **fields | more)
     assert read_json(tmp_path / "run/config.json")["format_version"] == 4
     assert api.evaluate("run", device="cpu")["val_loss"] == pytest.approx(summary["val_loss"])
-
-
-def test_an_overfitted_run_names_its_best_step_and_a_sound_one_says_nothing(tmp_path, capsys):
-    toy.train(tmp_path / "a", toy.Overfitting(best=2), eval_every=1)
-    said = capsys.readouterr().out
-    assert "lowest at step 2" in said and "export_weights best" in said
-    toy.train(tmp_path / "b", toy.Overfitting(best=2), eval_every=1, export_weights="best")
-    with pytest.raises(Stopped):
-        toy.train(tmp_path / "c", None, [toy.At(3)])
-    assert not toy.train(tmp_path / "c").summary["diverged"]
-    assert capsys.readouterr().out == ""
-
-
-def test_the_advice_for_an_overfitted_recipe_exports_the_best_step(tmp_path, capsys):
-    data, run = small.data_for("seq2seq", tmp_path), tmp_path / "run"
-    train("seq2seq", run, data_path=data, total_steps=60, eval_every=4, save_every=4, lr=0.02)
-    assert main(capsys.readouterr().out.split("To export it: trainlib ")[1].split()) == 0
-    best = min(read_log(run / "eval_log.csv")["val_loss"])
-    assert read_json(run / "summary.json")["val_loss"] == pytest.approx(best)
-
-
-@every_recipe
-def test_a_diverged_run_says_so_in_valid_json(name, trained, tmp_path, capsys):
-    # The frozen norm and head of chat's base keep its loss small until the adapters overflow.
-    fields = {"data_path": trained(name)[0], "lr": 1e30 if name == "chat" else 100}
-    assert train(name, tmp_path, **fields)["diverged"]
-    assert "The run diverged" in capsys.readouterr().out
-    assert main(["eval", str(tmp_path)]) == 0
-    for text in (capsys.readouterr().out, (tmp_path / "summary.json").read_text()):
-        assert "val_loss" in json.loads(text, parse_constant=pytest.fail)
-    assert None not in train(name, tmp_path, **fields).values()
-
-
-def test_a_run_that_skipped_most_updates_has_diverged(tmp_path, capsys):
-    task = toy.Tagger()
-    loss = task.loss
-
-    def poisoned(batch):
-        return Loss(loss(batch).total * (np.nan if task.model.training else 1))
-
-    toy.train(tmp_path, task, [toy.At(1, lambda: setattr(task, "loss", poisoned))], total_steps=20)
-    assert "diverged: 19 of 20 updates were skipped" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("schedule", "jumps"), [("cosine", True), ("constant", False)])

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import small
 import toy
-from small import RECIPES, contents, generate, out_for, train, zero
+from small import RECIPES, contents, generate, train, zero
 from toy import At
 
 from trainlib import api

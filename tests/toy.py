@@ -76,11 +76,11 @@ class At(Reporter):
             self.action()
 
 
-def train(folder, task=None, reporters=(), data=None, **changes):
+def train(folder, task=None, reporters=(), data=None, held_out=10, **changes):
     task = task or Tagger()
     settings = {"save_dir": folder, "total_steps": 8, "batch_size": 16, "lr": 0.01}
     config = TrainConfig(**settings | {"device": "cpu", "progress": False} | changes)
-    task.summary = fit(task, config, data or examples(), examples(10, seed=1), reporters)
+    task.summary = fit(task, config, data or examples(), examples(held_out, seed=1), reporters)
     return task
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, cast, get_origin
+from typing import Annotated, Any, Literal, Self, TypeVar, get_origin
 
 from pydantic import (
     ConfigDict,
@@ -64,10 +64,6 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
 LENGTH = ("total_steps", "epochs")
 WARMUP = ("warmup_steps", "warmup_share", "warmup_epochs")
 FLOOR = ("min_lr", "min_lr_share")
-
-
-class _Unsaid(str):
-    """A default that can be told from the same word given by the user."""
 
 
 def _ranked(best_by: str, measures: Mapping[str, float | None]) -> float:
@@ -163,10 +159,8 @@ class TrainConfig:
     )
     save_each_epoch: bool = option(False, "also save when an epoch ends", free=True)
     keep_last: NonNegativeInt = option(2, "checkpoints kept beside the best; 0 is all", free=True)
-    export_weights: Literal["last", "best"] = option(
-        cast(Literal["last"], _Unsaid("last")),
-        "which to export; best if patience is set",
-        free=True,
+    export_weights: Literal["auto", "last", "best"] = option(
+        "auto", "auto is last, unless that is clearly worse than best or patience is set", free=True
     )
     patience: NonNegativeInt | None = option(
         None, "stop after this many evaluations with no new best; 0 or unset is off", free=True
@@ -183,9 +177,9 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         for item in fields(self):
-            if item.metadata and not isinstance(value := getattr(self, item.name), _Unsaid):
-                object.__setattr__(self, item.name, _checked(item, value))
-        said = self.was_given("export_weights") and not isinstance(self.export_weights, _Unsaid)
+            if item.metadata:
+                object.__setattr__(self, item.name, _checked(item, getattr(self, item.name)))
+        said = self.was_given("export_weights") and self.export_weights != "auto"
         if self.patience and not said:
             object.__setattr__(self, "export_weights", "best")
         if not re.fullmatch("(min|max):.+", self.best_by):
@@ -204,8 +198,7 @@ class TrainConfig:
         return {item.name: item for item in fields(cls) if item.metadata}
 
     def to_dict(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in self.options()}
-        return {name: str(v) if isinstance(v, _Unsaid) else v for name, v in values.items()}
+        return {name: getattr(self, name) for name in self.options()}
 
     def _local_paths(self) -> dict[str, Path]:
         """The whole paths of the settings that name a file or folder, and not a Hub model."""

@@ -11,7 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from ._advice import review
+from ._advice import failure, name_the_export, sign_of_divergence
 from ._manifest import MANIFEST
 from .cards import write_card
 from .config import TrainConfig, _ranked
@@ -74,14 +74,14 @@ def _score(training: Training) -> None:
             raise unknown("held-out measure for best_by", name, measures)
         if step:
             training.counters.evaluations[step] = measures
-        if config.export_weights == "best":
-            improved = _ranked(config.best_by, measures) < checkpoints._rank(checkpoints.best())
+        improved = _ranked(config.best_by, measures) < checkpoints._rank(checkpoints.best())
         stop = _is_out_of_patience(training)
     training._stopped_early = not hardware.smallest(int(not stop))
     if training._stopped_early or not hardware.smallest(int(not improved)):
         training.save()
     if hardware.is_main:
-        checkpoints._set_measures(step, measures)
+        count = min(len(training.val or ()), config.eval_examples)
+        checkpoints._set_measures(step, measures | {"examples": count})
     if step < training.schedule.total and not training._stopped_early:
         for reporter in training.reporters:
             reporter.evaluation({"step": step, **measures})
@@ -98,6 +98,8 @@ def write_export(task: Task, config: TrainConfig, facts: dict[str, Any]) -> None
     """Replace the run's export/ with the task's present weights, and a card with these `facts`."""
     run = Path(config.save_dir)
     in_effect = read_record(run)["in_effect"] if (run / "config.json").exists() else {}
+    if passes := _read_summary(run)[1].get("epochs_done"):
+        facts = facts | {"epochs_done": passes}
     with _own_folder(run / "export", spare_edits=not _is_from_format_1(run / "export")) as draft:
         task.export(draft)
         write_card(draft, task, config, facts, in_effect)
@@ -149,20 +151,26 @@ def prune(training: Training) -> None:
 # %% ../../nbs/core/milestones.ipynb #6e9a9549
 def finish(training: Training) -> dict[str, Any]:
     """Export the chosen weights, leave them in the model, and write the summary."""
-    hardware, counters, step = training.hardware, training.counters, training.step
+    hardware, counters, folder = training.hardware, training.counters, training.folder
     hardware.wait()
-    training.load_weights(step)
+    training.load_weights(training.step)
     measures = _evaluate(training, None)
     for reporter in training.reporters if measures else ():
-        reporter.evaluation({"step": step, **measures})
-    if training.config.export_weights == "best" and training.checkpoints.best() != step:
-        step = training.checkpoints.best()
+        reporter.evaluation({"step": training.step, **measures})
+    step, diverged = training.step, False
+    if hardware.is_main:  # which has the logs
+        diverged = sign_of_divergence(folder) is not None
+        step = step if diverged else training.checkpoints.find(training.config.export_weights)
+    step = hardware.smallest(step)
+    diverged = not hardware.smallest(int(not diverged))
+    if step != training.step:
         training.load_weights(step)
         measures = _evaluate(training, None)
-    summary = {
-        "step": step,
-        **measures,
+    facts = {"step": step, **measures}
+    passes = {"epochs_done": round(training.step / len(training.sampler), 3)}
+    summary = facts | {
         "total_steps": training.step,
+        **passes,
         "stopped_early": training._stopped_early,
         "updates_skipped": counters.skipped,
         "examples_used": len(training.train),
@@ -171,16 +179,18 @@ def finish(training: Training) -> dict[str, Any]:
         "throughput": round(counters.targets / max(counters.update_seconds, 1e-9), 1),
         "throughput_unit": f"{training.task.unit}/s",
         "peak_memory_gb": round(training.peak_memory() / 1e9, 3),
+        "diverged": diverged,
     }
     task = training.whole_task()
     if hardware.is_main:
         training._stop_if_moved()
-        write_export(task, training.config, {"step": step, **measures})
-        by_recipe = hasattr(task, "config_class")
-        by_loss = training.config.best_by == TrainConfig.best_by
-        summary["diverged"] = review(training.folder, step, counters.skipped, by_recipe, by_loss)
-        write_json(training.folder / "summary.json", summary)
-    summary["diverged"] = not hardware.smallest(int(not summary.get("diverged")))  # also waits
+        if not diverged:
+            write_export(task, training.config, facts | passes)
+            name_the_export(training, step)
+        write_json(folder / "summary.json", summary)
+    hardware.wait()
+    if diverged:
+        raise failure(folder)
     return summary
 
 

@@ -39,6 +39,12 @@ class _Slot:
             self.handle = display(content, display_id=True)
 
 
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(seconds, 2):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"
+
+
 class Progress(Reporter):
     """Shows loss, rate, throughput, memory and time left, then evaluations and text previews."""
 
@@ -53,8 +59,25 @@ class Progress(Reporter):
             bar_format="{bar:10} {n}/{total}, {remaining} left{postfix}",
         )
         self.printed = time.monotonic()
+        self.total = run.total_steps
+        self.epochs = run.total_steps / run.steps_per_epoch
+        self.times: list[float] | None = []  # of the first updates, until there is a forecast
+
+    def _forecast(self, left: int) -> None:
+        """Say once, within ten updates or half a minute, how long the rest will take."""
+        if self.times is None:
+            return
+        self.times.append(time.monotonic())
+        gaps = np.diff(self.times)  # the first update is left out, since it may compile
+        if left and len(gaps) and (len(gaps) == 9 or gaps.sum() > 30 or left == 1):
+            remaining = _duration(left * float(np.median(gaps)))
+            self._print(
+                f"{self.epochs:,.2f} epochs in all; the updates will take about {remaining}"
+            )
+            self.times = None
 
     def update(self, row: Row, pace: Pace) -> None:
+        self._forecast(self.total - int(row["step"]))
         self.bar.set_postfix_str(
             f"loss {row['batch_loss']:.4g}, lr {row['lr']:.2g}, "
             f"{pace.throughput:,.0f} {self.unit}/s, {pace.peak_memory / 1e9:.1f} GB",
