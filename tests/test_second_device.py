@@ -21,6 +21,8 @@ def test_the_cuda_tests_pass_on_the_stand_in(tmp_path, which):
     except second_device.CannotBeBuilt as reason:
         pytest.skip(str(reason))
     environment.pop("PYTEST_XDIST_WORKER", None)
+    if which == "not slow":
+        environment["HF_HUB_OFFLINE"] = "1"
     report = tmp_path / "report.xml"
     command = [sys.executable, "-m", "pytest", *sorted(TESTS.glob("test_cuda*.py"))]
     command += ["-m", f"{which} and not real_gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]

@@ -13,8 +13,12 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from ._hub_kernels import turn_off_hub_kernels
 from .errors import UserError
 from .files import _expanded
+
+# %% ../../nbs/core/pretrained.ipynb #304a089a
+turn_off_hub_kernels()
 
 # %% ../../nbs/core/pretrained.ipynb #931f6c40
 def locate(name: str | Path) -> str:
@@ -65,6 +69,8 @@ def pretrained(kind: Any, name: str | Path, **options: Any) -> Any:
     place = locate(name)
     if kind.__module__.startswith("transformers.models.auto"):
         options["trust_remote_code"] = False
+    if re.match(r"transformers\.models\.\w+\.(configuration|modeling)_", kind.__module__):
+        options.setdefault("attn_implementation", None)  # config.json may name a kernel on the Hub
     try:
         with quietly():
             return kind.from_pretrained(place, **options)
