@@ -5,21 +5,16 @@ __all__ = ['with_file']
 
 # %% ../nbs/settings_file.ipynb #edd3d07a
 from pathlib import Path
-from typing import Any, ClassVar
-
-import yaml
+from typing import Any
 
 from .core.config import FLOOR, LENGTH, WARMUP
 from .core.errors import UserError
 from .core.runs import _recorded, read_record
 from .data.reading import existing, open_text
+from .data.yaml_text import load_yaml
 
 # %% ../nbs/settings_file.ipynb #9401d033
-class _AsText(yaml.SafeLoader):
-    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
-        first: [(tag, form) for tag, form in kinds if tag.endswith((":null", ":merge"))]
-        for first, kinds in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
+_NOT_COPIED = {"resume", "cache_dir"}  # they name folders of the machine that made the run
 
 
 def _of_a_run(config_class: Any, run: Path) -> dict[str, Any]:
@@ -29,7 +24,11 @@ def _of_a_run(config_class: Any, run: Path) -> dict[str, Any]:
         raise UserError(
             f"{run} is a run of {record['recipe'] or 'fit'}, not of {config_class.recipe}."
         )
-    stored = _recorded(config_class, record).to_dict() | {"resume": None, "save_dir": str(run)}
+    stored = (
+        _recorded(config_class, record).to_dict()
+        | dict.fromkeys(_NOT_COPIED)
+        | {"save_dir": str(run)}
+    )
     chosen = {name: stored[name] for name in ("preset", "save_dir", *record["given"])}
     today = config_class.from_preset(**chosen).to_dict()
     return chosen | {
@@ -47,22 +46,17 @@ def with_file(config_class: Any, path: str | Path, flags: dict[str, Any]) -> dic
         values = _of_a_run(config_class, path if path.is_dir() else path.parent)
     else:
         with open_text(path) as file:
-            try:
-                values = yaml.load(file, _AsText) or {}
-            except (yaml.YAMLError, RecursionError) as error:
-                raise UserError(
-                    f"{path} is not valid YAML: {' '.join(str(error).split())}"
-                ) from None
+            values = load_yaml(file.read(), path) or {}
         if not isinstance(values, dict):
             raise UserError(f"{path} must have one `name: value` on each line.")
-        if "format_version" in values and isinstance(
-            values.get("config"), dict
-        ):  # a copy of a run's config.json
-            values = {
-                name: values["config"][name]
-                for name in ("preset", *values["given"])
-                if name != "resume"
-            }
+        if "format_version" in values:  # a copy of a run's config.json
+            try:
+                values = {
+                    name: values["config"][name]
+                    for name in {"preset", *values["given"]} - _NOT_COPIED
+                }
+            except (KeyError, TypeError) as error:
+                raise UserError(f"{path} is not a run's whole config.json ({error!r}).") from None
     flags = {name: value for name, value in flags.items() if value is not None}
     replaced = {name for group in (LENGTH, WARMUP, FLOOR) if flags.keys() & group for name in group}
     return {

@@ -63,7 +63,7 @@ def find_header(path: Path, how: Reading, layouts: Sequence[Sequence[str]]) -> H
         for delimiter in ",;\t":
             names = [key(name) for name in _cells(line, delimiter)]
             for wanted in ([key(name) for name in layout] for layout in layouts):
-                numbered = all(map(str.isdigit, wanted)) and how.corrected
+                numbered = all(map(str.isdecimal, wanted)) and how.corrected
                 if not set(wanted) <= set(names) or (numbered and number > top[0][0]):
                     continue
                 if max(map(names.count, wanted)) > 1:
@@ -71,8 +71,12 @@ def find_header(path: Path, how: Reading, layouts: Sequence[Sequence[str]]) -> H
                         f"{path}, line {number}: a column name is there twice. Rename one."
                     )
                 return Header(number, delimiter, names, max(map(names.index, wanted)) + 1)
-    if top and all(map(str.isdigit, layouts[0])):
+    if top and all(map(str.isdecimal, layouts[0])):
         (delimiter, cells), needed = even_cells(top), max(map(int, layouts[0]))
+        if needed > 10_000:
+            raise UserError(
+                f"{path} has no column {needed}: its first line has {len(cells)} cells."
+            )
         return Header(0, delimiter, [str(n + 1) for n in range(max(len(cells), needed))], needed)
     return None
 

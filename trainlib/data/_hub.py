@@ -13,7 +13,8 @@ from pathlib import Path
 from ..core.errors import UserError, unknown
 from ..core.files import _expanded, read_json
 from ._opening import TABLES, suffix_of
-from .reading import existing
+from .reading import existing, open_text
+from .yaml_text import load_yaml
 
 # %% ../../nbs/data/hub.ipynb #5fcfe482
 def card_splits(folder: Path, configuration: str | None) -> dict[str, list[str]] | None:
@@ -24,15 +25,18 @@ def card_splits(folder: Path, configuration: str | None) -> dict[str, list[str]]
     if not (card.is_file() and b"\nconfigs:" in card.read_bytes()):
         return None
     from datasets.data_files import sanitize_patterns
-    from huggingface_hub import metadata_load
-    from yaml import YAMLError
 
+    with open_text(card) as file:
+        head = re.match(r"(?s)\s*---\s*\n(.*?)\n---", file.read())
+    described = load_yaml(head[1] if head else "", card)
     try:
-        listed = {str(item["config_name"]): item for item in (metadata_load(card) or {})["configs"]}
+        listed = {str(item["config_name"]): item for item in described["configs"]}
         defaults = [
             name
             for name, item in listed.items()
-            if item.get("default") or name == "default" or len(listed) == 1
+            if str(item.get("default")).lower() in ("true", "yes")
+            or name == "default"
+            or len(listed) == 1
         ]
         if not (configuration or defaults):
             raise UserError(
@@ -43,7 +47,7 @@ def card_splits(folder: Path, configuration: str | None) -> dict[str, list[str]]
             raise unknown("data_config", name, listed)
         below = listed[name].get("data_dir", "")
         splits = sanitize_patterns(listed[name].get("data_files", {"": "**"}))
-    except (YAMLError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"Cannot read the configs in {card}: {error!r}. Mend them, or name a file."
         ) from None

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ..core.errors import UserError
 from ._csv import csv_objects, even_cells, find_header, key, top_lines
 from ._json import json_objects
-from ._opening import Reading, container, open_bytes
+from ._opening import MOST_GROWTH, Reading, container, most_unpacked, open_bytes
 from .reading import _too_long, existing
 
 # %% ../../nbs/data/rows.ipynb #92d1b0fc
@@ -129,6 +129,9 @@ def labelled_rows(table: Any) -> list[dict[str, Any]]:
 
 # %% ../../nbs/data/rows.ipynb #08ff0f84
 _MOST_ROW_BYTES = 200_000_000  # with its picture or its clip
+_BOMB = (
+    f"it unpacks to over {MOST_GROWTH} times its size. If it is real data, save it as JSON Lines."
+)
 
 
 @contextmanager
@@ -141,7 +144,7 @@ def _seekable(path: Path) -> Iterator[Any]:
         yield file if contents is file else unpacked
 
 
-def _parquet_batches(file: Any, roots: set[str] | None, share: float) -> Iterator[Any]:
+def _parquet_batches(file: Any, roots: set[str] | None, share: float, room: int) -> Iterator[Any]:
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -150,7 +153,13 @@ def _parquet_batches(file: Any, roots: set[str] | None, share: float) -> Iterato
     if widest > _MOST_ROW_BYTES:
         raise ValueError(f"a row takes over {_MOST_ROW_BYTES:,} bytes")
     names = [name for name in table.schema_arrow.names if roots is None or key(name) in roots]
-    left, size = math.ceil(table.metadata.num_rows * share), min(max(2**22 // (widest + 1), 1), 256)
+    chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
+    if sum(chunk.num_values for chunk in chunks) > room:
+        raise ValueError(_BOMB)
+    # A value that is stored once can be as large as its whole chunk, and stand in every row.
+    largest = max((chunk.total_uncompressed_size for chunk in chunks), default=0)
+    size = max(min(2**22 // (widest + 1), room // (largest + 1), 256), 1)
+    left = math.ceil(table.metadata.num_rows * share)
     for batch in table.iter_batches(size, columns=names or None, use_threads=False):
         yield batch[:left]
         if (left := left - len(batch)) <= 0:
@@ -171,24 +180,43 @@ def _arrow_batches(file: Any, share: float) -> Iterator[Any]:
             return
 
 
+def _unpacked_bytes(column: Any) -> int:
+    from pyarrow import compute, types
+
+    if types.is_dictionary(column.type) and not types.is_primitive(column.type.value_type):
+        lengths = compute.binary_length(column.dictionary).take(column.indices)
+        return compute.sum(lengths).as_py() or 0
+    return column.nbytes
+
+
+def _within(room: int, batches: Iterator[Any]) -> Iterator[Any]:
+    for batch in batches:
+        room -= sum(map(_unpacked_bytes, batch.columns))
+        if room < 0:
+            raise ValueError(_BOMB)
+        yield batch
+
+
 def _binary_objects(
     path: Path, how: Reading, kind: str, roots: set[str] | None
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     from pyarrow import ArrowException
 
     share = min(how.first_bytes / path.stat().st_size, 1) if how.first_bytes else 1
+    room = most_unpacked(path.stat().st_size)
     with _seekable(path) as file:
         try:
-            batches = (
-                _parquet_batches(file, roots, share)
+            batches = _within(
+                room,
+                _parquet_batches(file, roots, share, room)
                 if kind == "parquet"
-                else _arrow_batches(file, share)
+                else _arrow_batches(file, share),
             )
             rows = (
                 labelled_rows(batch) if how.corrected else batch.to_pylist() for batch in batches
             )
             yield from enumerate(chain.from_iterable(rows), 1)
-        except (ArrowException, ValueError, OSError) as error:
+        except (ArrowException, ValueError, OSError, OverflowError) as error:
             raise UserError(f"Cannot read {path} as {kind}: {str(error).splitlines()[0]}") from None
 
 # %% ../../nbs/data/rows.ipynb #2728674f
