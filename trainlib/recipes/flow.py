@@ -44,7 +44,7 @@ from trainlib.families.flow.picture_sets import (
     _parts,
     _read_held_out,
 )
-from ..families.flow.pictures import Pictures, _to_pixels
+from ..families.flow.pictures import Pictures, _to_pixels, refuse_dark
 from ..families.flow.prepare import PartFields, build_unet, load_base, prepare_parts
 from ..families.flow.text_encoder import TextEncoder, caption_source, copy_text_encoder
 from ..families.flow.unet import load_part, save_unet, unet_velocity
@@ -374,6 +374,7 @@ class FlowRecipe(Recipe[FlowConfig]):
     @classmethod
     def _checked_parts(cls, config: FlowConfig) -> _Parts:
         parts = _parts(config, advise=True)
+        refuse_dark(config.data_path or config.val_path, parts.train, parts.held)
         if config.flip and isinstance(parts.train, Latents):
             raise UserError("flip needs pictures, since latents cannot be mirrored. Leave it out.")
         if config.flip and config._has_scenes:
@@ -464,12 +465,20 @@ class FlowRecipe(Recipe[FlowConfig]):
 
     def data(self) -> tuple[Examples, Examples]:
         found, held, _, self._source, _ = _parts(self.config)
+        recoloured = sum(part.recoloured for part in (found, held) if isinstance(part, Pictures))
+        if recoloured and self.config._began <= 3:
+            notice(
+                f"{recoloured:,} pictures are now converted to sRGB from their colour profiles, "
+                "which the release that began this run ignored."
+            )
         train, self._held_out = self._examples(found, training=True), self._examples(held)
         self.shown = train.latents
         return train, self._held_out
 
     def read(self, path: Path) -> Examples:
         found, *_ = _read_held_out(self.config, path)
+        if self.config._began > 3:  # an older run may have been trained on such pictures
+            refuse_dark(path, found)
         if found.skipped:
             notice(f"Skipped {len(found.skipped)}, such as {found.skipped[0]}.")
         return self._examples(found)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...core.errors import UserError
 from ...data.reading import existing
-from ._decoding import open_picture, size_or_problem
+from ._decoding import look_at, open_picture
 from .pictures import to_image
 from .resolutions import Size
 
@@ -42,7 +42,7 @@ def save_picture(pixels: Tensor, file: Path, settings: dict[str, Any]) -> None:
 # %% ../../../nbs/families/flow/picture_files.ipynb #25e083a6
 def starting_picture(path: str, usual: Size, step: int) -> tuple[Image.Image, Size]:
     """The picture at `path`, and its size at the area of `usual`, in multiples of `step`."""
-    if isinstance(size := size_or_problem(file := existing(path)), str):
+    if isinstance(size := look_at(file := existing(path)).size, str):
         raise UserError(f"{file}: {size}. Give a picture, such as a PNG or a JPEG, as image.")
     scale = (usual[0] * usual[1] / size[0] / size[1]) ** 0.5
     width, height = (max(1, round(side * scale / step)) * step for side in size)

@@ -20,7 +20,7 @@ from ...core.files import cached, read_json, write_json
 from ...data._csv import even_cells, find_header, top_lines
 from ...data._opening import Reading, container, suffix_of
 from ...data._rows import NoSuchColumns, Row, names_in, read_rows
-from ._decoding import size_or_problem
+from ._decoding import look_at
 from ._pieces import progress_bar
 from .pictures import _Entry, _Stored
 
@@ -108,7 +108,7 @@ def _lines(table: Path, how: Reading, names: list[str]) -> Iterator[_Line]:
 # %% ../../../nbs/families/flow/picture_tables.ipynb #89ed71ac
 def _unpack(lines: Iterator[_Line], what: str, folder: Path) -> None:
     def look(line: _Line) -> Any:
-        return line.data and size_or_problem(BytesIO(line.data))
+        return line.data and look_at(BytesIO(line.data))
 
     rows, threads = [], torch.get_num_threads()
     with (
@@ -117,8 +117,8 @@ def _unpack(lines: Iterator[_Line], what: str, folder: Path) -> None:
         progress_bar(what, None, bool(what)) as bar,
     ):
         while some := list(islice(lines, 8 * threads)):
-            for (*words, data), size in zip(some, pool.map(look, some), strict=True):
-                stored = data and (size, file.tell(), file.write(data), xxh3_128_hexdigest(data))
+            for (*words, data), seen in zip(some, pool.map(look, some), strict=True):
+                stored = data and (*seen, file.tell(), file.write(data), xxh3_128_hexdigest(data))
                 rows.append([*words, stored or None])
             bar.update(len(some))
     write_json(folder / "rows.json", rows)
@@ -148,7 +148,7 @@ def table_entries(
     for line in islice(_lines(table, how, names), limit) if names else ():
         if line.data:
             lines, what = islice(_lines(table, how, names), limit), f"reading {label}" * progress
-            entry = f"embedded-{how.fingerprint([table], names, limit)}"
+            entry = f"held-pictures-{how.fingerprint([table], names, limit)}"
             unpacked = cached(cache, entry, partial(_unpack, lines, what))
             rows = read_json(unpacked / "rows.json")
             break

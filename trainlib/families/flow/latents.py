@@ -243,7 +243,7 @@ def encode_pictures(
             _join(pieces, folder / "latents.arrow")
 
     files = sorted(file for file in vae_path.iterdir() if file.name != MANIFEST)
-    name = f"latents-{fingerprint(files, pictures.fingerprint)}"
+    name = f"latents-{fingerprint(files, pictures.cache_key)}"
     table = Dataset.from_file(str(cached(cache, name, build) / "latents.arrow")).data.table
     rows, shapes = np.arange(len(pictures)), _table_shapes(table)
     return Latents(

@@ -148,7 +148,7 @@ def train_vae(
 ) -> Path:
     """The folder of a VAE trained on `pictures`, with its shift and scale set."""
     settings = channels, latent_channels, how.total_steps, how.batch_size, how.lr
-    name = f"vae-{fingerprint((), pictures.fingerprint, *settings, *[patch] * (patch > 1))}"
+    name = f"vae-{fingerprint((), pictures.cache_key, *settings, *[patch] * (patch > 1))}"
 
     def build(folder: Path) -> None:
         if how.progress:
