@@ -47,15 +47,18 @@ def kohya(tmp_path):
 
 def test_each_convention_is_a_setting(kohya):
     usual = captions_of(kohya)
-    assert usual.keys() == set("ade")
+    assert usual.keys() == set("abde") and usual["b"] == "a dog"
+    assert captions_of(kohya, caption_extension=".txt").keys() == set("ade")
     assert captions_of(kohya, caption_extension=".caption") == {"b": "a dog"}
-    assert captions_of(kohya, folder_repeats=True) == usual | dict.fromkeys("bc", "ohwx dog")
+    assert captions_of(kohya, folder_repeats=True) == usual | {"c": "ohwx dog"}
     assert captions_of(kohya / "3_ohwx dog", folder_repeats=True)["c"] == "ohwx dog"
-    assert captions_of(kohya, trigger_word="zwx") == usual | dict.fromkeys("bcf", "zwx")
+    assert captions_of(kohya, trigger_word="zwx") == usual | dict.fromkeys("cf", "zwx")
+    (kohya / "e.caption").write_text("gives way")
+    assert captions_of(kohya) == usual
 
 
 def test_a_notice_suggests_the_setting(kohya, tmp_path, capsys):
-    train(tmp_path / "a", data_path=kohya)
+    train(tmp_path / "a", data_path=kohya, caption_extension=".txt")
     said = capsys.readouterr().out
     assert "set folder_repeats" in said and "set caption_extension .caption" in said
     bare = write(tmp_path / "2024_holiday", {"a.txt": None, "b.txt": None})

@@ -86,10 +86,15 @@ def _root(path: str | Path, config: RecipeConfig, to_judge: bool) -> Path:
 _METADATA = (*_TABLES, "metadata.parquet", *(f"{name}.gz" for name in _TABLES))
 
 
-def _caption_files(every: Sequence[Path], extension: str) -> dict[Path, Path]:
+def _caption_files(every: Sequence[Path], extensions: Sequence[str]) -> dict[Path, Path]:
     """The caption beside each picture, and beside what may be a picture of an unknown kind."""
     stems = {file: os.path.splitext(file) for file in every}  # noqa: PTH122  (many times faster)
-    notes = {stem: file for file, (stem, end) in stems.items() if end.lower() == extension}
+    notes = {
+        stem: file
+        for extension in reversed(extensions)  # so the first one wins
+        for file, (stem, end) in stems.items()
+        if end.lower() == extension
+    }
     taken = {stem for stem, end in stems.values() if end.lower() in ALL_SUFFIXES}
     no_pictures = ("", *TABLES, *TEXT, ".caption", ".npz")
     return {
@@ -129,7 +134,11 @@ def _was_readable(root: Path, every: Sequence[Path], how: Reading) -> bool:
 
 
 def find_source(
-    path: str | Path, config: RecipeConfig, extension: str, columns: Columns, to_judge: bool = False
+    path: str | Path,
+    config: RecipeConfig,
+    extensions: Sequence[str],
+    columns: Columns,
+    to_judge: bool = False,
 ) -> Source:
     """What lies at `path`. With `to_judge`, `data.train` is the split to evaluate on."""
     root, how = _root(path, config, to_judge), Reading.of(config)
@@ -144,7 +153,7 @@ def find_source(
         return Source("plain", Data(root, (root,), (), {}, how))
     pictures, notes = (
         {f for f in every if suffix_of(f) in ALL_SUFFIXES},
-        _caption_files(every, extension),
+        _caption_files(every, extensions),
     )
     tables, captions = [f for f in every if suffix_of(f) in TABLES], _metadata(root, every, notes)
     if root.is_file() or (tables and not pictures and not notes):
@@ -159,9 +168,10 @@ def find_source(
         return Source("tables", data.without(dict.fromkeys(others, "it lists no pictures")))
     data = _split_files(path, config, sorted({*map(suffix_of, pictures | notes.keys())}), to_judge)
     used = {*captions, *notes.values()}
+    stems = {note.with_suffix("") for note in notes.values()}
     left_out = {
         file: "a caption with no picture"
-        if suffix_of(file) == extension and why != DESCRIBES
+        if suffix_of(file) in extensions and why != DESCRIBES and file.with_suffix("") not in stems
         else why
         for file, why in data.left_out.items()
         if file not in used

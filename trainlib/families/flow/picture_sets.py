@@ -58,7 +58,9 @@ class PictureFields(RecipeConfig):
         'removed from the start of a caption, unless it starts with "."',
     )
     uncaptioned_word: str = option("", "a first word that marks a picture as having no caption")
-    caption_extension: Literal[".txt", ".caption"] = option(".txt", "of the file beside a picture")
+    caption_extension: Literal[".txt", ".caption"] | None = option(
+        None, "of the file beside a picture; by default .txt, or else .caption"
+    )
     folder_repeats: bool = option(False, "repeat the pictures in 10_name/ ten times, as kohya does")
     trigger_word: str = option("", "the caption of pictures that have none")
     shuffle_tags: bool = option(False, "shuffle a caption's parts between commas for each update")
@@ -73,8 +75,12 @@ class PictureFields(RecipeConfig):
     def _columns(self) -> Columns:
         return Columns(self.image_column, self.text_column, not self.trigger_word.strip())
 
+    @property
+    def _extensions(self) -> tuple[str, ...]:
+        return (self.caption_extension,) if self.caption_extension else (".txt", ".caption")
+
     def _source(self, path: str | Path, to_judge: bool = False) -> Source:
-        return find_source(path, self, self.caption_extension, self._columns, to_judge)
+        return find_source(path, self, self._extensions, self._columns, to_judge)
 
     def _data_files(self, path: Path) -> list[Path]:
         source = self._source(path, to_judge=path != self._local_paths().get("data_path"))
@@ -87,7 +93,7 @@ class PictureFields(RecipeConfig):
         entries = _captioned(self, source, _entries(self, source, files, None))
         pictures = [entry.file for entry in entries if entry.caption and entry.name]
         tables = [path] if path.is_file() else [*source.tables, *path.glob("[Mm]etadata.*")]
-        notes = (source.notes.get(f) or f.with_suffix(self.caption_extension) for f in pictures)
+        notes = (source.notes.get(f) or f.with_suffix(self._extensions[0]) for f in pictures)
         return [*tables, *pictures, *notes]
 
 # %% ../../../nbs/families/flow/picture_sets.ipynb #3868bc8b
@@ -117,7 +123,7 @@ def _entries(
     """The first `limit` pictures that some of a source's files list."""
     data, folder = source.data, source.folder
     if source.kind == "plain":
-        _, listed = list_pictures(data.root, config.caption_extension, data.how)
+        _, listed = list_pictures(data.root, config._extensions[0], data.how)
         return [_Entry(name, caption, folder / name) for name, caption in listed[:limit]]
     if source.kind == "files":
         return _file_entries(config, source, files)[:limit]
