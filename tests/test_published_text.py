@@ -169,11 +169,14 @@ def test_a_nan_target_is_skipped_and_folded_lines_are_reported(tmp_path, capsys)
     write(tmp_path / "data/0.jsonl", as_bytes(".jsonl", rows[:10]))
     write(tmp_path / "data/1.jsonl", as_bytes(".jsonl", rows[10:]))
     small.train(
-        "seq2seq", tmp_path / "run", data_path=tmp_path / "data", val_path=tmp_path / "data/0.jsonl"
+        "seq2seq",
+        tmp_path / "run",
+        data_path=tmp_path / "data",
+        val_path=tmp_path / "data/0.jsonl",
+        extend_vocabulary=False,
     )
     assert (tmp_path / "run/skipped.txt").read_text() == "1.jsonl, line 12: no target\n"
-    out = capsys.readouterr().out
-    assert "folds line breaks" in out and "1.jsonl, line 11" in out
+    assert "1.jsonl, line 11 has a line break" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["gpt", "seq2seq", "chat"])

@@ -4,7 +4,6 @@
 __all__ = ['Seq2SeqConfig', 'Seq2SeqRecipe']
 
 # %% ../../nbs/recipes/seq2seq.ipynb #2d55c2d1
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
@@ -53,7 +52,10 @@ from trainlib.families.seq2seq.model import (
 )
 from ..families.seq2seq.pairs import PairFormat, Pairs, TextPairs, _read_pairs
 from trainlib.families.seq2seq.vocabulary import (
+    add_layout,
     extend_tokenizer,
+    has_layout,
+    keeps_layout,
     round_trip,
     squeeze,
     train_unigram,
@@ -199,7 +201,10 @@ def _both_sides(*parts: TextPairs) -> chain[str]:
 
 def _tokenizer_for(config: Seq2SeqConfig, train: TextPairs, val: TextPairs) -> Any:
     if config.from_config:
-        tokenizer = train_unigram(train.column("text"), config.new_tokens)
+        # Learned from one side, it stands in for the English tokenizer of the lesson.
+        is_whole = config.data_path and config.extend_vocabulary
+        texts = _both_sides(train) if is_whole else train.column("text")
+        tokenizer = train_unigram(texts, config.new_tokens)
     else:
         tokenizer = load_tokenizer(_base_name(config.base_model))
     if config.extend_vocabulary:
@@ -212,23 +217,22 @@ def _tokenizer_for(config: Seq2SeqConfig, train: TextPairs, val: TextPairs) -> A
     if (trip := round_trip(tokenizer, _both_sides(train, val))).changed:
         remedy = " Set extend_vocabulary to true." if trip.unknown else ""
         notice(f"The tokenizer loses part of the data: {trip}{remedy}")
-    _report_folding(tokenizer, train)
-    return tokenizer
+    return _keeping_layout(tokenizer, train, config.extend_vocabulary)
 
 
-def _report_folding(tokenizer: Any, pairs: TextPairs) -> None:
+def _keeping_layout(tokenizer: Any, pairs: TextPairs, extend: bool) -> Any:
     """A round trip forgives whitespace, but a list or a program needs its own."""
-    for kind, pattern in {"line breaks": r"\n", "indents": r"(?m)^(  |\t)"}.items():
-        found = [n for n, text in enumerate(pairs.column("target")) if re.search(pattern, text)]
-        if found:
-            ids = tokenizer(text_target=pairs.table[found[0]]["target"], verbose=False)["input_ids"]
-            if not re.search(pattern, tokenizer.decode(ids, skip_special_tokens=True)):
-                notice(
-                    f"The tokenizer folds {kind} into one space, and so the model cannot write "
-                    f"them. Targets that have them: {len(found):,}, the first at "
-                    f"{pairs._place(found[0])}. "
-                    "BART and ByT5 keep them."
-                )
+    first = next((n for n, text in enumerate(pairs.column("target")) if has_layout(text)), None)
+    if first is None or keeps_layout(tokenizer):
+        return tokenizer
+    found = f"The target at {pairs._place(first)} has a line break or an indent."
+    if not extend:
+        notice(f"{found} Without extend_vocabulary, the model cannot write those.")
+        return tokenizer
+    try:
+        return add_layout(tokenizer, filter(has_layout, pairs.column("target")))
+    except UserError as error:
+        raise UserError(f"{found} {error}") from None
 
 # %% ../../nbs/recipes/seq2seq.ipynb #7fd082fb
 def _within_reach(config: Seq2SeqConfig, shape: Any, tokenizer: Any) -> PairFormat:

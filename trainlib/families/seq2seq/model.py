@@ -17,6 +17,8 @@ from ...core.losses import token_loss
 from ...core.memory import OutOfMemory, fits
 from ...core.pretrained import _without_warnings, pretrained
 from ...core.task import Batch
+from ...data._opening import USUAL
+from ...data._rows import tidy
 from .embeddings import head_is_tied, table_size
 
 # %% ../../../nbs/families/seq2seq/model.ipynb #d04484a5
@@ -158,7 +160,7 @@ def write_answers(
         texts = tokenizer.decode(
             written.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-        answers.update(zip(numbers, map(str.strip, texts), strict=True))
+        answers.update(zip(numbers, (tidy(text, USUAL) for text in texts), strict=True))
 
     while len(answers) < len(order):
         if not fits(attempt) and not (size := size // 2):
@@ -166,10 +168,21 @@ def write_answers(
     return [answers[number] for number in range(len(order))]
 
 # %% ../../../nbs/families/seq2seq/model.ipynb #36b48701
+def _visible(text: str) -> str:
+    """`text` with a sign for each line break and each step of an indent, and single spaces."""
+    lines = []
+    for line in text.splitlines():
+        indent = len(line.rstrip()) - len(line.strip())
+        lines.append("·" * indent + " ".join(line.split()))
+    return "¶".join(lines)
+
+
 def score_answers(answers: Sequence[str], targets: Sequence[str]) -> dict[str, float]:
-    """chrF out of 100, and the share of answers that equal their target, whitespace aside."""
+    """chrF out of 100, and the share of answers that have their target's words and layout."""
     from sacrebleu.metrics.chrf import CHRF
 
-    same = sum(a.split() == b.split() for a, b in zip(answers, targets, strict=True))
-    chrf = CHRF().corpus_score(list(answers), [list(targets)]).score
+    answers = [_visible(answer) for answer in answers]
+    targets = [_visible(target) for target in targets]
+    same = sum(a == b for a, b in zip(answers, targets, strict=True))
+    chrf = CHRF().corpus_score(answers, [targets]).score
     return {"chrf": chrf, "exact_match": same / len(targets)}
