@@ -51,7 +51,7 @@ def make_base(folder, kind="llama", dtype=torch.float32):
 
 def train(data, folder, **fields):
     settings = {"data_path": data, "val_path": data, "device": "cpu", "progress": False}
-    settings |= {"total_steps": 4, "eval_every": 1000, "preview_every": 0}
+    settings |= {"total_steps": 4, "eval_every": 1000, "preview_every": 0, "train_markers": False}
     return api.train("chat", "smoke", save_dir=folder, **settings | fields)
 
 
@@ -157,6 +157,7 @@ def test_frozen_weights_stay_bit_identical(data, base, tmp_path):
             built.append((self.model, {n: w.clone() for n, w in self.model.named_parameters()}))
 
     fields = {"base_model": base, "data_path": data, "weight_decay": 0.5, "total_steps": 4}
+    fields["train_markers"] = False
     Kept.train(ChatConfig.from_preset("smoke", save_dir=tmp_path, device="cpu", **fields))
     [(model, before)] = built
     for name, weight in model.named_parameters():

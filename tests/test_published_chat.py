@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import small
 import torch
+from peft import PeftModel
 from test_chat_templates import CALL, TOOL, TOOLS, talk, tokenizer_for
 from test_rows import as_bytes
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -17,6 +18,7 @@ from trainlib.core.samplers import Rows
 from trainlib.data._opening import Reading
 from trainlib.data.tokenizers import train_tokenizer
 from trainlib.families.chat._layouts import read_talks
+from trainlib.families.chat.prepare import DEFAULT_BASE
 from trainlib.recipes.chat import ChatRecipe
 
 CODE = "    y = x\n    return y"
@@ -163,17 +165,14 @@ def test_a_template_with_no_place_for_tools_gets_one_that_the_export_keeps(tmp_p
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_an_end_token_that_the_base_never_learned_is_noticed_and_can_be_trained(
-    tmp_path, tied, capsys
-):
+def test_an_end_token_that_the_base_never_learned_is_trained(tmp_path, tied):
     model = save_base(
         tmp_path / "base", tokenizer := train_tokenizer([""], 259), tie_word_embeddings=tied
     )
     model.lm_head.weight.data[tokenizer.eos_token_id] = 0
     model.save_pretrained(tmp_path / "base")
-    assert tune(tmp_path, SKY, "frozen", total_steps=60)["exact_match"] == 0
-    assert "set train_markers" in capsys.readouterr().out
-    summary = tune(tmp_path, SKY, total_steps=60, train_markers=True)
+    assert tune(tmp_path, SKY, "frozen", total_steps=60, train_markers=False)["exact_match"] == 0
+    summary = tune(tmp_path, SKY, total_steps=60)
     assert ask_transformers(tmp_path / "run/export", talk("Sky?")).endswith("Blue<|end|>")
     assert api.evaluate(tmp_path / "run")["val_loss"] == summary["val_loss"]
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "run/export")
@@ -181,6 +180,34 @@ def test_an_end_token_that_the_base_never_learned_is_noticed_and_can_be_trained(
     live = ChatRecipe.load(tmp_path / "run", device="cpu").model
     assert torch.allclose(merged(ids).logits, live(ids).logits, atol=1e-4)
     assert torch.equal(merged.lm_head.weight[3:], model.lm_head.weight[3:])
+    adapted = PeftModel.from_pretrained(model, tmp_path / "run/export/adapter", torch_device="cpu")
+    assert torch.allclose(adapted(ids).logits, live(ids).logits, atol=1e-4)
+
+
+def test_a_base_that_knows_its_end_token_keeps_its_embeddings(tmp_path):
+    save_base(tmp_path / "base", train_tokenizer([""], 259))
+    rows = [{"prompt": "Hello", "completion": "Hello! How can I help you?"}]
+    tune(tmp_path, rows, "first", total_steps=30, full_finetune=True)
+    tune(tmp_path, SKY, base_model=tmp_path / "first")
+    trained = ChatRecipe.load(tmp_path / "run", device="cpu").saved_weights()
+    assert trained and all(".adapter." in name for name in trained)
+
+
+@pytest.mark.slow
+def test_smollm2_learns_a_new_end_token(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(DEFAULT_BASE)
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_BASE)
+    tokenizer.add_special_tokens({"eos_token": "<|stop|>"})
+    tokenizer.chat_template = tokenizer.chat_template.replace("<|im_end|>", "<|stop|>")
+    model.resize_token_embeddings(len(tokenizer))
+    model.save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    data = tmp_path / "a.txt"
+    data.write_text("".join(f"say {n} | {n}\n" for n in range(40)))
+    fields = {"data_path": data, "base_model": tmp_path / "base", "preview_every": 0}
+    summary = api.train("chat", "cpu", save_dir=tmp_path / "run", total_steps=30, **fields)
+    assert summary["val_loss"] < 0.3
+    assert ask_transformers(tmp_path / "run/export", talk("say 7")) == "7<|stop|>"
 
 
 def test_the_bases_generation_settings_are_extended(tmp_path):

@@ -1,4 +1,4 @@
-"""On a user's data, a preset reads all of it a few times, and leaves no example out for its length."""
+"""On a user's data, a preset reads all of it a few times, and skips no example for its length."""
 
 import json
 

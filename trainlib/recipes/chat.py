@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..core._survey import Survey
 from ..core.config import Share, option
 from ..core.errors import UserError, notice
-from ..core.files import read_json
+from ..core.files import read_json, write_json
 from ..core.hardware import is_modern_gpu, pick_device
 from ..core.losses import IGNORE, Loss, token_loss
 from ..core.presets import epochs_within
@@ -124,7 +124,9 @@ class ChatConfig(ChatFields):
     )
     dropout: Share = option(0.0, "share of a linear adapter's inputs dropped in training")
     load_in_4bit: bool = option(False, "hold the base's linear layers in 4 bits, to save memory")
-    train_markers: bool = option(False, "also train the rows of the template's special tokens")
+    train_markers: bool | None = option(
+        None, "also train the template's special tokens; by default, if the base cannot stop"
+    )
     preview_prompt: str = option("What is your name?", "what previews reply to", free=True)
 
     @classmethod
@@ -165,6 +167,34 @@ class ChatConfig(ChatFields):
 def _prompt(chat: ChatFormat, text: str, system: str | None = None) -> list[int]:
     return chat._prompt([*opening(system), {"role": "user", "content": tidy(text, USUAL)}])
 
+# %% ../../nbs/recipes/chat.ipynb #a5421f54
+def _load_base(config: ChatConfig, base: str) -> Any:
+    device = pick_device(config.device)
+    bf16 = is_modern_gpu(device) and config.precision in ("auto", "native", "bf16")
+    # Sharding takes a model to the device block by block, and leaves only a slice of each.
+    load = _load_for if config.fsdp else load_causal
+    return load(base, device, bf16 and not config.full_finetune, config.load_in_4bit)
+
+
+def _check_embeddings(model: Any, chat: ChatFormat) -> None:
+    turn = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+    needed = max(_rows_needed(chat.tokenizer), max(chat.encode(turn).ids) + 1)
+    if needed > len(model.get_input_embeddings().weight):
+        raise UserError(
+            f"{model.name_or_path} has more tokens than embeddings. Give it its own tokenizer."
+        )
+
+
+def _settle_markers(config: ChatConfig, chat: ChatFormat, assets: Path) -> None:
+    model = _load_base(config, find_base(assets))
+    _check_embeddings(model, chat)
+    if never_ends(model, chat):
+        write_json(assets / "markers.json", {"end": chat.markers[chat.end]})
+        notice(
+            f"The base has not learned to end a reply with {chat.markers[chat.end]}, so the "
+            "embeddings of the template's special tokens are trained too."
+        )
+
 # %% ../../nbs/recipes/chat.ipynb #9b0e733e
 _LOADING_CODE = """\
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -193,25 +223,16 @@ class ChatRecipe(Recipe[ChatConfig]):
     def __init__(self, config: ChatConfig, assets: Path) -> None:
         super().__init__(config, assets)
         self.base, self.chat = find_base(assets), format_for(load_tokenizer(assets), config._began)
-        device, tokenizer = pick_device(config.device), self.chat.tokenizer
-        bf16 = is_modern_gpu(device) and config.precision in ("auto", "native", "bf16")
-        # Sharding takes a model to the device block by block, and leaves only a slice of each.
-        load = _load_for if config.fsdp else load_causal
-        self.model = load(self.base, device, bf16 and not config.full_finetune, config.load_in_4bit)
+        self.model = _load_base(config, self.base)
         if self.model.config.model_type.startswith("gemma3"):
             self.fp16_problem = "Gemma 3's activations overflow fp16"
-        turn = [{"role": role, "content": "a"} for role in ("user", "assistant")]
-        needed = max(_rows_needed(tokenizer), max(self.chat.encode(turn).ids) + 1)
-        if needed > len(self.model.get_input_embeddings().weight):
-            raise UserError(
-                f"{self.base} has more tokens than embeddings. Give it its own tokenizer."
-            )
-        _stop_at(self.model, self.chat.end, tokenizer.eos_token_id)
+        _check_embeddings(self.model, self.chat)
+        _stop_at(self.model, self.chat.end, self.chat.tokenizer.eos_token_id)
         self.limit = config._limit(positions_of(self.model))
         if not config.full_finetune:
             add_adapters(self.model, config.adapter, config.targets)
-            if config.train_markers:
-                self.model.marker_head = MarkerRows(self.model, self.chat)
+            if config.train_markers or (assets / "markers.json").exists():
+                self.model.marker_head = MarkerRows(self.model, self.chat, config._began > 3)
         self.fsdp_problem = "load_in_4bit" if config.load_in_4bit else None
 
     def _in_effect(self) -> dict[str, Any]:
@@ -223,7 +244,8 @@ class ChatRecipe(Recipe[ChatConfig]):
             "dropout",
             "train_markers",
         ] * self.config.full_finetune
-        return super()._in_effect() | {"max_seq_len": self.limit} | dict.fromkeys(unused)
+        settled = {"max_seq_len": self.limit, "train_markers": hasattr(self.model, "marker_head")}
+        return super()._in_effect() | settled | dict.fromkeys(unused)
 
     def saved_weights(self) -> dict[str, Tensor]:
         return {name: w for name, w in self.model.named_parameters() if w.requires_grad}
@@ -266,7 +288,10 @@ class ChatRecipe(Recipe[ChatConfig]):
             )
         data = config._find()
         data.report()
-        _save_base(config, *base_format(config, data), assets)
+        shape, chat = base_format(config, data)
+        _save_base(config, shape, chat, assets)
+        if config.train_markers is None and not (config.from_config or config.full_finetune):
+            _settle_markers(config, chat, assets)
 
     @classmethod
     def _survey(cls, config: ChatConfig, media: Path) -> Survey:
@@ -286,17 +311,8 @@ class ChatRecipe(Recipe[ChatConfig]):
 
     def initialize(self) -> None:
         """Nothing is left to load: `__init__` has the base, and new adapters change nothing."""
-        config = self.config
-        if config.packing:
+        if self.config.packing:
             check_packable(self.model)
-        if not (config.from_config or config.full_finetune or config.train_markers) and never_ends(
-            self.model, self.chat
-        ):
-            notice(
-                "The base has not learned to end a reply with "
-                f"{self.chat.markers[self.chat.end]}, and adapters leave its head frozen. If the "
-                "replies do not stop, set train_markers to true."
-            )
 
     def data(self) -> tuple[Any, Conversations]:
         self._files, run = self.config._find(), Path(self.config.save_dir)
@@ -355,8 +371,6 @@ class ChatRecipe(Recipe[ChatConfig]):
         if self.config.full_finetune:
             return
         try:
-            if self.config.train_markers:
-                raise UserError("it would lack the markers' rows. Use the merged model.")
             save_for_peft(self.model, self.config.adapter, self.base, folder / "adapter")
         except UserError as error:
             if self.config.progress:

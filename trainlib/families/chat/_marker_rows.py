@@ -33,9 +33,10 @@ class MarkerRows(nn.Module):
 
     ids: Tensor
 
-    def __init__(self, model: Any, chat: ChatFormat) -> None:
+    def __init__(self, model: Any, chat: ChatFormat, amplified: bool = True) -> None:
         super().__init__()
         table, head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.gain = min(max(4096 / head.weight.size(1), 1), 8) if amplified else 1
         used = [n for n, text in chat.markers.items() if text in str(chat.tokenizer.chat_template)]
         ids = {*used, *chat.markers.keys() & chat.encode(_PROBE).ids, chat.end}
         self.register_buffer(
@@ -51,11 +52,24 @@ class MarkerRows(nn.Module):
         self.to(model.device)
 
     def _reading(self, table: nn.Module, inputs: tuple[Tensor], vectors: Tensor) -> Tensor:
-        change = (inputs[0][..., None] == self.ids).float() @ self.embedding
+        change = (inputs[0][..., None] == self.ids).float() @ (self.gain * self.embedding)
         return vectors + (change * getattr(table, "embed_scale", 1)).to(vectors.dtype)
 
     def _writing(self, head: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
-        return logits.index_add(-1, self.ids, (inputs[0].float() @ self.head.T).to(logits.dtype))
+        change = inputs[0].float() @ (self.gain * self.head.T)
+        return logits.index_add(-1, self.ids, change.to(logits.dtype))
+
+    @torch.no_grad()
+    def corrected(self, model: Any) -> dict[str, Tensor]:
+        """The rows `ids` as they are now, by the name of their layer. A tied head is left out."""
+        changes = {model.get_input_embeddings(): self.embedding}
+        if self.head is not self.embedding:
+            changes[model.get_output_embeddings()] = self.head
+        return {
+            name: layer.weight[self.ids] + self.gain * changes[layer]
+            for name, layer in model.named_modules()
+            if layer in changes
+        }
 
     @torch.no_grad()
     def merge_into(self, plain: Any) -> None:
@@ -65,7 +79,7 @@ class MarkerRows(nn.Module):
             (plain.get_output_embeddings(), self.head),
         )
         tables = [
-            layer.weight.index_add(0, self.ids.cpu(), change.to(layer.weight))
+            layer.weight.index_add(0, self.ids.cpu(), change.to(layer.weight), alpha=self.gain)
             for layer, change in pairs
         ]
         for (layer, _), table in zip(pairs, tables, strict=True):

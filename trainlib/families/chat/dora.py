@@ -221,6 +221,11 @@ def save_for_peft(model: nn.Module, settings: AdapterSettings, base: str, folder
         "fan_in_fan_out": any(_was_conv1d(layer.base) for layer in layers.values()),
         "target_modules": list(layers),
     }
+    if markers := getattr(model, "marker_head", None):
+        tables = markers.corrected(model)
+        described_further["trainable_token_indices"] = dict.fromkeys(tables, markers.ids.tolist())
+        for name, rows in tables.items():
+            weights[f"base_model.model.{name}.token_adapter.trainable_tokens_delta"] = rows
     folder.mkdir(exist_ok=True)
     save_weights(weights, folder / "adapter_model.safetensors")
     write_json(folder / "adapter_config.json", {**described, **described_further})
