@@ -78,10 +78,10 @@ def test_an_index_beside_plain_texts_is_left_out_and_gzipped_text_is_read(tmp_pa
     assert train + held == "\n".join(TALES)
 
 
-def test_a_separator_gets_a_notice_and_a_setting(tmp_path, capsys):
+def test_a_separator_must_be_named(tmp_path):
     file = write(tmp_path / "a.txt", "\n<|endoftext|>\n".join(TALES))
-    small.train("gpt", tmp_path / "run", data_path=file)
-    assert "set document_separator to '<|endoftext|>'" in capsys.readouterr().out
+    with pytest.raises(UserError, match="set document_separator to"):
+        small.train("gpt", tmp_path / "run", data_path=file)
     train, held = documents(file, document_separator="<|endoftext|>")
     assert sorted(train + held) == sorted(TALES)
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from ..core.config import option
-from ..core.errors import UserError, notice
+from ..core.errors import UserError
 from ..core.files import cached, read_json, write_json
 from ..core.presets import RecipeConfig
 from ._opening import TABLES, Reading, container, suffix_of
@@ -219,23 +219,24 @@ def divided_text(data: Data, config: TextFields) -> tuple[Text, Text | None]:
 
 # %% ../../nbs/data/documents.ipynb #89f3ecdd
 def look_over(data: Data, config: TextFields) -> None:
-    """Report the files that are left out, and plain text that does not look plain."""
+    """Report the files that are left out, and refuse plain text that does not look plain."""
     data.report()
-    for file in (
-        file
-        for file in data.train[:20]
-        if container(file, data.how) == "text" and file.suffix.lower() != ".bin"
-    ):
+    if config.data_format != "auto" or config._began < 4:  # the user has said, or the run has begun
+        return
+    as_written = "To train on the file as it is written, set data_format to text."
+    for file in data.train[:20]:
+        if container(file, data.how) != "text" or file.suffix.lower() == ".bin":
+            continue
         with open_text(file, data.how) as text:
             start = text.read(1 << 20)
-        mark = re.search(r"<\|(endoftext|end_of_text|end)\|>|(?m:^</s>$)", start)
-        if mark and not config.document_separator:
-            return notice(
-                f"{file.name} has {mark[0]} in it, which will be spelt out as text. To split the "
-                f"documents there, set document_separator to '{mark[0]}'."
+        marks = re.findall(r"(?m)(?:<\|(?:endoftext|end_of_text|end)\|>|^</s>)$", start)
+        if len(marks) > 1 and not config.document_separator:
+            raise UserError(
+                f"{file} has lines that end in {marks[0]}. To split the documents there, set "
+                f"document_separator to '{marks[0]}'. {as_written}"
             )
-        if re.match(r'\{"[^\n]*\}\n\{"', start) and config.data_format == "auto":
-            return notice(
-                f"{file.name} looks like JSON Lines, but is read as plain text. To read a column, "
-                "set data_format to json."
+        if re.match(r'\{"[^\n]*\}\n\{"', start):
+            raise UserError(
+                f"{file} looks like JSON Lines. To read a column, set data_format to json. "
+                + as_written
             )
