@@ -1,132 +1,118 @@
-"""Describes what programs can rely on. `python tests/surface.py FILE.json` stores a release's."""
+"""What a release promises. `python tests/surface.py tests/released/VERSION` records it."""
 
-import ast
-import dataclasses
 import inspect
 import io
 import json
 import re
 import sys
 from contextlib import redirect_stdout, suppress
-from importlib import import_module
+from functools import cache
 from pathlib import Path
+from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 
 import trainlib
-from trainlib import api
 from trainlib.cli import main
 
-PACKAGE = Path(trainlib.__file__).parent
-SPECIAL = ("__init__", "__call__", "__len__", "__iter__", "__str__")
+ROOT = Path(trainlib.__file__).parents[1]
+RECIPES = ["gpt", "chat", "scripted", "seq2seq", "tts", "voice", "flow"]
+FOR_EACH_RECIPE = ["train", "preview", "gather", "generate"]
+OTHERS = ["check", "compare", "eval", "export", "lessons", "run", "transcribe"]
+COMMANDS = [*FOR_EACH_RECIPE, *OTHERS, "chat"]
+# Below the top level, all that the manual, the lessons' exercises and the model cards show.
+DEEPER = [
+    "trainlib.core.reporting.read_log",
+    "trainlib.exercises.check",
+    "trainlib.families.flow.judge.judge",
+    "trainlib.families.speech.speaking.generate_codes",
+    "trainlib.families.speech.synthesizer.Synthesizer",
+    "trainlib.families.speech.voice.Voice",
+    "trainlib.models.sampling.Sampling",
+]
+# Users get these from `load`, and never call the class.
+LOADED = ("Synthesizer", "Voice")
 
 
-def literal(value):
-    """A default as text, if it has a form that stays the same between processes."""
-    with suppress(ValueError, SyntaxError):
-        ast.literal_eval(repr(value))
-        return repr(value)
-    return "..."
-
-
-def signature(function):
-    """Such as ["a", "b=1", "*c", "!d=2", "**e"], where ! marks a keyword-only parameter."""
+def parameters(name):
+    """Such as ["a", "b=", "*c", "!d=", "**e"]. A = marks a default, and a ! a keyword-only one."""
     marks = {"VAR_POSITIONAL": "*", "KEYWORD_ONLY": "!", "VAR_KEYWORD": "**"}
+    found = inspect.signature(resolve_name(name)).parameters.values()
     return [
-        marks.get(item.kind.name, "")
-        + name
-        + ("" if item.default is item.empty else f"={literal(item.default)}")
-        for name, item in inspect.signature(function).parameters.items()
+        marks.get(item.kind.name, "") + item.name + "=" * (item.default is not item.empty)
+        for item in found
+        if not item.name.startswith("_") and item.name != "given"
     ]
 
 
-def is_method(member):
-    return inspect.isfunction(member) or inspect.ismethod(member)
-
-
-def is_ours(thing):
-    return str(getattr(thing, "__module__", "")).startswith("trainlib")
-
-
-def assigned_on_self(kind):
-    tree = ast.parse(inspect.getsource(sys.modules[kind.__module__]))
-    return {
-        node.attr
-        for body in tree.body
-        if getattr(body, "name", "") == kind.__name__
-        for node in ast.walk(body)
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-        if getattr(node.value, "id", "") == "self"
-    }
-
-
-def describe_class(kind):
-    ours, found = [base for base in kind.__mro__ if is_ours(base)], {}
-    for base in ours:
-        for name in (*vars(base), *vars(base).get("__annotations__", ()), *assigned_on_self(base)):
-            if not name.startswith("_") or name in SPECIAL:
-                member = getattr(kind, name, None)
-                found[f".{name}"] = signature(member) if is_method(member) else []
-    if issubclass(kind, tuple):
-        found[".__new__"] = signature(kind)
-    if dataclasses.is_dataclass(kind):
-        found |= {f" field {item.name}": [] for item in dataclasses.fields(kind)}
-    bases = (base.__name__ for base in kind.__mro__[1:-1] if not base.__name__.startswith("_"))
-    return found | {f" is a {name}": [] for name in bases}
-
-
-def describe_module(path):
-    module = import_module(path)
-    found = {path: []}
-    for name in getattr(module, "__all__", ()):
-        thing = getattr(module, name)
-        found[f"{path}:{name}"] = signature(thing) if inspect.isfunction(thing) else []
-        if inspect.isclass(thing) and is_ours(thing):
-            found |= {f"{path}:{name}{key}": v for key, v in describe_class(thing).items()}
+def promised_names():
+    """Each name with its parameters, or with None where only the name is promised."""
+    found = {}
+    for name in [*(f"trainlib.{name}" for name in trainlib.__all__), *DEEPER]:
+        thing, found[name] = resolve_name(name), None
+        if not callable(thing) or name.endswith(("Recipe", "Stopped", "UserError")):
+            continue
+        if not name.endswith(LOADED):
+            found[name] = " ".join(parameters(name))
+        for method, member in inspect.getmembers(thing, inspect.isroutine):
+            if not method.startswith("_") and "trainlib" in str(member.__module__):
+                found[f"{name}.{method}"] = " ".join(parameters(f"{name}.{method}"))
     return found
 
 
-def flags(*words):
-    with redirect_stdout(io.StringIO()) as printed, suppress(SystemExit):
-        main([*words, "--help"])
+@cache
+def flags(command):
+    """The flags that --help lists. In "generate gpt", the recipe stands for a run of it."""
+    words = command.split()
+    with TemporaryDirectory() as export, redirect_stdout(io.StringIO()) as printed:
+        if words[0] in ("generate", "chat"):
+            label = {"format_version": 1, "recipe": words[1]}
+            Path(export, "trainlib.json").write_text(json.dumps(label))
+            words[1] = export
+        with suppress(SystemExit):
+            main([*words, "--help"])
     return re.findall(r"(?m)^  (?:-h, )?(--?\w+)", printed.getvalue())
 
 
-def describe_commands():
-    found = {(command,): flags(command) for command in ("eval", "export", "run", "lessons")}
-    for recipe in api.recipe_names():
-        found |= {(command, recipe): flags(command, recipe) for command in ("train", "gather")}
-        with TemporaryDirectory() as export:
-            label = {"format_version": 1, "recipe": recipe}
-            Path(export, "trainlib.json").write_text(json.dumps(label))
-            found["generate", recipe] = flags("generate", export)
-    return {f"trainlib {' '.join(words)} {flag}": [] for words in found for flag in found[words]}
+def promised_flags():
+    commands = [*OTHERS, "chat chat"]
+    for command in FOR_EACH_RECIPE:
+        commands += [f"{command} {recipe}" for recipe in RECIPES]
+    return {command: " ".join(flags(command)) for command in commands}
 
 
-def describe_lessons():
-    return {
-        f"{lesson.name} -p {name}": []
-        for lesson in sorted(PACKAGE.parent.glob("nbs/[0-9]*.ipynb"))
-        for cell in json.loads(lesson.read_bytes())["cells"]
-        if "parameters" in cell["metadata"].get("tags", [])
-        for name in re.findall(r"(?m)^(\w+) =", "".join(cell["source"]))
-    }
+def lesson_parameters(name):
+    cells = json.loads((ROOT / "nbs" / name).read_bytes())["cells"]
+    [cell] = (cell for cell in cells if "parameters" in cell["metadata"].get("tags", []))
+    return re.findall(r"(?m)^(\w+) =", "".join(cell["source"]))
 
 
-def public_modules():
-    names = (file.relative_to(PACKAGE.parent).with_suffix("") for file in PACKAGE.rglob("*.py"))
-    return sorted(".".join(name.parts) for name in names if not name.name.startswith("_"))
+def promised_lessons():
+    names = sorted(lesson.name for lesson in ROOT.glob("nbs/[0-9]*.ipynb"))
+    return {name: " ".join(lesson_parameters(name)) for name in names}
 
 
-def describe(modules):
-    """Every name, field, flag and lesson parameter, with its signature if it has one."""
-    found = describe_commands() | describe_lessons()
-    for path in modules:
-        with suppress(ModuleNotFoundError):
-            found |= describe_module(path)
-    return found
+def programs_in(page):
+    """The Python programs of a page, and its commands that run trainlib, a lesson or an export."""
+    starts = rf"trainlib (?:{'|'.join(COMMANDS)})\b|papermill |python runs/|\w+ .*-m trainlib "
+    pattern = rf"(?ms:^```python\n(.*?)^```)|(?m:^(?: {{4}})?((?:{starts})[^#\n]*))"
+    return [
+        f"```python\n{code}```" if code else f"```sh\n{command.strip()}\n```"
+        for code, command in re.findall(pattern, page.read_text("utf-8"))
+    ]
+
+
+def user_programs():
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    parts = []
+    for page in pages:
+        if page.stem not in ("architecture", "contributing") and (found := programs_in(page)):
+            parts += [f"# {page.name}", *found]
+    return "\n".join(parts) + "\n"
 
 
 if __name__ == "__main__":
-    entries = sorted(describe(public_modules()).items())
-    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in entries)
-    Path(sys.argv[1]).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    folder = Path(sys.argv[1])
+    folder.mkdir(parents=True)
+    record = {"names": promised_names(), "flags": promised_flags(), "lessons": promised_lessons()}
+    (folder / "promised.json").write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")
+    (folder / "programs.md").write_text(user_programs(), encoding="utf-8")

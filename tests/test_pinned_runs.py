@@ -10,6 +10,7 @@ import math
 import runpy
 import shutil
 import tarfile
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -144,3 +145,14 @@ def test_fit_continues_a_run_whose_checkpoint_has_no_criterion(case, stored):
     assert summary["total_steps"] == STEPS
     assert losses("halfway")[:HALF] == losses("finished")[:HALF]
     assert summary["val_loss"] < read_log("halfway/eval_log.csv")["val_loss"][2]
+
+
+@pytest.mark.parametrize("case", [*PLAIN_CASES, "fit"])
+def test_the_code_of_its_model_card_runs_on_the_export_and_on_a_new_one(case, stored):
+    card = Path("finished/export/README.md").read_text("utf-8")
+    code = card.split("```python")[1].split("```")[0]
+    train(stored, "halfway")
+    for run in ("finished", "halfway"):
+        with chdir(run):
+            exec(code, variables := {})
+        assert variables.keys() & {"pipeline", "model", "wave", "voice", "weights"}
