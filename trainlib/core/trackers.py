@@ -6,6 +6,7 @@ __all__ = ['Tracker']
 # %% ../../nbs/core/trackers.ipynb #0635e0ab
 import math
 import os
+import uuid
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,17 +16,18 @@ from typing import Any
 import numpy as np
 
 from .errors import UserError, notice
-from .reporting import Pace, Reporter, Row, RunInfo, read_log
+from .reporting import Pace, Reporter, Row, RunInfo, _whole_lines, read_log
 
 # %% ../../nbs/core/trackers.ipynb #98df70f2
-def _open(name: str, folder: Path, run_name: str) -> Any:
+def _open(name: str, folder: Path, run_name: str, key: str) -> Any:
     from accelerate import tracking
 
     if name == "tensorboard":
         return tracking.TensorBoardTracker(Path(run_name).name, folder / "tensorboard")
     if name == "wandb":
         project = os.environ.get("WANDB_PROJECT", "trainlib")
-        return tracking.WandBTracker(project, name=run_name, dir=folder)
+        key = os.environ.get("WANDB_RUN_ID", key)
+        return tracking.WandBTracker(project, name=run_name, dir=folder, id=key, resume="allow")
     import comet_ml
 
     # Left to itself, Comet also uploads source code, git patches and the console.
@@ -34,12 +36,15 @@ def _open(name: str, folder: Path, run_name: str) -> Any:
     )
     experiment = comet_ml.ExperimentConfig(name=run_name, auto_output_logging=False, **quiet)
     project = os.environ.get("COMET_PROJECT_NAME", "trainlib")
-    return tracking.CometMLTracker(project, experiment_config=experiment)
+    key = os.environ.get("COMET_EXPERIMENT_KEY", key)
+    return tracking.CometMLTracker(project, experiment_config=experiment, experiment_key=key)
 
 
 def _send_file(name: str, tracker: Any, label: str, file: Path, step: int) -> None:
     native, is_sound = tracker.tracker, file.suffix in (".wav", ".ogg")
-    if file.suffix == ".txt":
+    if file.suffix == ".txt" and name == "comet":
+        native.log_text(file.read_text(encoding="utf-8"), step=step)
+    elif file.suffix == ".txt":
         tracker.log({label: file.read_text(encoding="utf-8")}, step=step)
     elif name == "wandb":
         import wandb
@@ -85,11 +90,37 @@ class Tracker(Reporter):
         }
 
         def connect() -> None:
-            self.tracker = _open(self.name, folder, run.config.run_name or folder.name)
+            self.record = folder / f"{self.name}_sent.log"
+            if not _whole_lines(self.record):
+                self._note(f"{uuid.uuid4().hex} {folder.name}\n")
+            header, *sent = _whole_lines(self.record)
+            key, _, first_name = header.strip().partition(" ")
+            self.sent = set(sent)
+            # wandb drops what comes for a step that an earlier process has closed.
+            closed = [int(line.split()[-1]) for line in sent if self.name == "wandb"]
+            self.first_open_step = max(closed, default=-1) + 1
+            self.tracker = _open(self.name, folder, run.config.run_name or first_name, key)
             self.tracker.start()
-            self.tracker.store_init_configuration(settings)
+            if not sent or self.name != "tensorboard":  # which would list them as another run
+                self.tracker.store_init_configuration(settings)
 
         self._guarded(connect)
+
+    def _note(self, line: str) -> None:
+        with self.record.open("a", encoding="utf-8") as file:
+            file.write(line)
+
+    def _send_once(self, kind: str, step: int, send: Callable[[int], object]) -> None:
+        def action() -> None:
+            if (line := f"{kind} {step}\n") not in self.sent:
+                send(max(step, self.first_open_step))
+                self._note(line)
+
+        self._guarded(action)
+
+    def _send_row(self, kind: str, row: Row) -> None:
+        values = {name: value for name, value in row.items() if name != "step"}
+        self._send_once(kind, int(row["step"]), lambda step: self.tracker.log(values, step=step))
 
     def update(self, row: Row, pace: Pace) -> None:
         values = {**row, "throughput": pace.throughput}
@@ -97,18 +128,17 @@ class Tracker(Reporter):
         if row["step"] % self.steps_per_epoch == 0:
             values["epoch_loss"] = fmean([x for x in self.losses if math.isfinite(x)] or [math.nan])
             self.losses = []
-        self.evaluation(values)
+        self._send_row("update", values)
 
     def evaluation(self, row: Row) -> None:
-        values = {name: value for name, value in row.items() if name != "step"}
-        self._guarded(lambda: self.tracker.log(values, step=int(row["step"])))
+        self._send_row("evaluation", row)
 
     def preview(self, step: int, files: Sequence[Path]) -> None:
-        def send() -> None:
+        def send(step: int) -> None:
             for number, file in enumerate(files):
                 _send_file(self.name, self.tracker, f"preview_{number}", file, step)
 
-        self._guarded(send)
+        self._send_once("preview", step, send)
 
     def close(self) -> None:
         self._guarded(lambda: self.tracker.finish())
