@@ -1,4 +1,4 @@
-"""The layers of the library, its old paths, and what `import trainlib` offers."""
+"""The layers of the library, and what `import trainlib` offers."""
 
 import ast
 import re
@@ -14,7 +14,6 @@ import pytest
 
 import trainlib
 from trainlib import api
-from trainlib._moved import MOVED
 from trainlib.core.reporting import read_log
 
 ROOT = Path(__file__).parents[1]
@@ -62,21 +61,6 @@ def test_models_and_data_hold_only_what_several_recipes_use():
                 users[used].add(recipe)
     for file in [*ROOT.glob("trainlib/models/*.py"), *ROOT.glob("trainlib/data/*.py")]:
         assert file.stem == "__init__" or len(users[file.parent.name, file.stem]) > 1, file
-
-
-def test_an_old_path_gives_the_very_module_and_the_project_uses_none():
-    for old, new in MOVED.items():
-        module, (layer, name) = import_module(f"trainlib.{old}"), old.split(".")
-        assert module is import_module(f"trainlib.{new}") is getattr(vars(trainlib)[layer], name)
-        assert module.__spec__.name == f"trainlib.{new}"
-    olds = "|".join(MOVED).replace(".", "[./]")
-    patterns = ("nbs/**/*.ipynb", "trainlib/**/*.py", "docs/*", "benchmarks/*.py", "README.md")
-    for file in (file for pattern in patterns for file in ROOT.glob(pattern)):
-        if (
-            file.stem not in ("moved", "_moved", "upgrading")
-            and ".ipynb_checkpoints" not in file.parts
-        ):
-            assert not re.search(rf"\b({olds})\b", file.read_text("utf-8")), file
 
 
 def test_importing_trainlib_imports_no_torch_and_gives_the_version():

@@ -9,11 +9,8 @@ recipe on your files, and `generate`, `evaluate` and `export` use the run that i
 __all__ = []
 
 # %% ../nbs/init.ipynb #ef0b45eb
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
-
-from ._moved import Finder
 
 if TYPE_CHECKING:
     from trainlib.api import (
@@ -86,7 +83,6 @@ _HOMES = {
     "recipes.voice": "VoiceRecipe",
 }
 _NAMES = {name: f"trainlib.{home}" for home, names in _HOMES.items() for name in names.split()}
-sys.meta_path.insert(0, Finder())
 
 if not TYPE_CHECKING:  # where it would hide a misspelt name
     __all__ = sorted(_NAMES)
