@@ -26,6 +26,7 @@ from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
 from ..core.weights import save_weights, weights_of
 from ..families.speech._layouts import are_shards
+from ..families.speech._parts import tell_of_skipped
 from ..families.speech._surveys import survey_tts
 from ..families.speech.front_end import FrontEnd, read_speaker_vector
 from ..families.speech.model import SpeechModel, SpeechShape
@@ -234,7 +235,9 @@ class TTSRecipe(Recipe[TTSConfig]):
         return train, self._held_out
 
     def read(self, path: Path) -> Utterances:
-        return select_all(path, self.config, self.assets).utterances(self.model.shape)
+        selection = select_all(path, self.config, self.assets)
+        tell_of_skipped(selection.skipped)
+        return selection.utterances(self.model.shape)
 
     def _predictions(self, examples: Any, folder: Path) -> Iterator[dict[str, Any]]:
         """The target is the recording as the codec gives it back."""

@@ -15,7 +15,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from ..core._survey import Survey
 from ..core.config import Share, option
-from ..core.errors import UserError
+from ..core.errors import UserError, notice
 from ..core.files import _expanded, read_json, write_text
 from ..core.hardware import pick_device
 from ..core.losses import Loss
@@ -25,8 +25,10 @@ from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
 from ..core.weights import save_weights, weights_of
 from ..data.reading import report_skipped
-from ..families.speech._aligned import Aligned
+from ..families.speech._aligned import Aligned, fingerprint_of
+from ..families.speech._english import spell_out
 from ..families.speech._layouts import Found
+from ..families.speech._parts import drops_marked, tell_of_skipped
 from ..families.speech._surveys import survey_voice
 from trainlib.families.speech._voice_assets import (
     VoiceFields,
@@ -150,7 +152,7 @@ class VoiceRecipe(Recipe[VoiceConfig]):
     def _in_effect(self) -> dict[str, Any]:
         return super()._in_effect() | asdict(self.model.shape) | {"language": self.language}
 
-    def _aligned(self, items: Sequence[Recording], unread: Sequence[str] = ()) -> Aligned:
+    def _aligned(self, items: Sequence[Recording], unread: Sequence[str]) -> Aligned:
         clips = Aligned(items, self.voice, self.assets, self.config.cache, self.config.progress)
         clips.reasons[:0] = unread
         clips.skipped = len(clips.reasons)
@@ -158,16 +160,32 @@ class VoiceRecipe(Recipe[VoiceConfig]):
 
     def data(self) -> tuple[Aligned, Aligned]:
         found, train, held = parts_of(self.config, self.language)
-        self._files, examples = found.data, self._aligned(train.items, train.skipped + held.skipped)
+        self._files = found.data
+        if drops_marked(marked := train.marked()):
+            kept = [item for item, mark in zip(train.items, marked, strict=True) if not mark]
+            examples = self._aligned(kept, train.skipped)
+            examples.skipped += sum(marked)
+            examples.fingerprint = fingerprint_of(train.items)
+        else:
+            examples = self._aligned(train.items, train.skipped)
+        if self.config._began < 4 and self.language == "en":
+            self._tell_of_new_readings(train.items + held.items)
         try:
-            self._held_out = self._aligned(held.items)
+            self._held_out = self._aligned(held.items, held.skipped)
         except UserError as error:
             raise UserError(f"Nothing is left to hold out. {error} Raise val_share.") from None
         return examples, self._held_out
 
+    @staticmethod
+    def _tell_of_new_readings(items: Sequence[Recording]) -> None:
+        if any(spell_out(item.text) != item.text for item in items):
+            notice("This run's numbers and abbreviations are now read by corrected rules.")
+
     def read(self, path: Path) -> Aligned:
         part = held_part(Found.to_judge(path, self.config), self.config)
-        return self._aligned(part.items, part.skipped)
+        clips = self._aligned(part.items, part.skipped)
+        tell_of_skipped(clips.reasons)
+        return clips
 
     def loss(self, batch: Batch) -> Loss:
         errors = self.model(batch["tokens"], batch["speaker"], batch["durations"], batch["frames"])

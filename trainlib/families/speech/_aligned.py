@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Unfit', 'words_of', 'padded_wave', 'wave_and_tokens', 'frame_count', 'frame_buckets', 'read_clip', 'speaker_number',
-           'Aligned']
+           'fingerprint_of', 'Aligned']
 
 # %% ../../../nbs/families/speech/aligned.ipynb #imports
 from collections.abc import Sequence
@@ -95,14 +95,17 @@ def _write(items: Sequence[Recording], voice: Voice, assets: Path, show: bool, t
     write_json(to / "index.json", {"clips": index, "faults": faults})
 
 # %% ../../../nbs/families/speech/aligned.ipynb #examples
+def fingerprint_of(items: Sequence[Recording]) -> str:
+    return fingerprint((item.file for item in items), [[item.text, item.speaker] for item in items])
+
+
 class Aligned(Examples):
     """The recordings that fit their transcripts. `reasons` tells of the others."""
 
     def __init__(
         self, items: Sequence[Recording], voice: Voice, assets: Path, cache: Path, show: bool
     ) -> None:
-        said = [[item.text, item.speaker] for item in items]
-        self.fingerprint = fingerprint((item.file for item in items), said)
+        self.fingerprint = fingerprint_of(items)
         files = [assets / "voice.json", *sorted(assets.glob("*.safetensors"))]
         words = [words_of(item, bool(voice.pronouncer.lexicon)) for item in items]
         name = _entry_name("aligned", fingerprint(files, self.fingerprint, words), items)

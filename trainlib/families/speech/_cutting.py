@@ -4,7 +4,7 @@
 __all__ = ['Piece', 'cut_at_pauses']
 
 # %% ../../../nbs/families/speech/cutting.ipynb #imports
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -49,15 +49,21 @@ def _shortened(
         waiting += [part[place:], part[:place]]
 
 
-def cut_at_pauses(file: soundfile.SoundFile, max_seconds: float) -> list[Piece]:
-    """The speech in an open file, as pieces of at most `max_seconds`."""
+def cut_at_pauses(
+    file: soundfile.SoundFile, max_seconds: float, taken: Sequence[tuple[int, int]] = ()
+) -> list[Piece]:
+    """The speech in an open file, as pieces of at most `max_seconds`. `taken` is in ms."""
     window = max(file.samplerate // 100, 1)
     levels = _loudness(file, window)
     if not len(levels) or levels.max() < -60:
         return []
     floor, speech = np.percentile(levels, 5), np.percentile(levels[levels > -70], 95)
     loud = np.flatnonzero(levels > np.clip(floor + 8, speech - 35, speech - 12))
-    groups = np.split(loud, np.flatnonzero(np.diff(loud) > _LONG_PAUSE) + 1)
+    is_free = np.ones(len(levels), bool)
+    for stretch in taken:
+        is_free[slice(*(round(ms * file.samplerate / 1000 / window) for ms in stretch))] = False
+    is_cut = (np.diff(loud) > _LONG_PAUSE) | np.diff(is_free[loud])
+    groups = np.split(loud, np.flatnonzero(is_cut) + 1)
     most = round(100 * max_seconds) - 2 * _MARGIN
     spans = [span for group in groups for span in _shortened(levels, group, most)]
     gaps = [2 * _MARGIN, *(b[0] - a[1] - 1 for a, b in pairwise(spans)), 2 * _MARGIN]
@@ -68,5 +74,5 @@ def cut_at_pauses(file: soundfile.SoundFile, max_seconds: float) -> list[Piece]:
             forced=min(before, after) < 8,
         )
         for (first, last), (before, after) in zip(spans, pairwise(gaps), strict=True)
-        if last - first >= _SHORTEST
+        if last - first >= _SHORTEST and is_free[first]
     ]

@@ -6,14 +6,17 @@ __all__ = ['transcribe']
 # %% ../../../nbs/families/speech/labelling.ipynb #imports
 import csv
 import io
+import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import soundfile
 import torch
@@ -25,82 +28,133 @@ from ...core.errors import UserError, notice
 from ...core.files import _expanded, fingerprint, write_text
 from ...data._csv import find_header
 from ...data._opening import USUAL
-from ...data.reading import existing, files_in, open_text
+from ...data.reading import existing, files_in
 from ...data.tables import read_table
+from ._columns import OWN_CLIP, escaped
 from ._cutting import cut_at_pauses
 from .audio import _OTHER_SOUND, AUDIO_SUFFIXES, _open_long, resample
 from .recordings import metadata_file
 from .transcription import Listener
 
 # %% ../../../nbs/families/speech/labelling.ipynb #table
+_TABLE = "metadata.csv"
 _LOG = "transcribed.log"
 
 
-def _key(name: str) -> str:
-    return Path(name).stem.rpartition("-")[2]
+class _Stretch(NamedTuple):
+    source: str
+    start: int  # in ms
+    stop: int  # the start again, if only that is known
 
 
-def _done(out: Path) -> set[str]:
-    """The clips that need no transcribing. Starts the table and the log, if `out` has none."""
-    table, log = out / "metadata.csv", out / _LOG
+def _logged(out: Path) -> dict[tuple[str, int], int]:
+    """The stop for each source and start. It is 0 where an older log lacks it."""
+    text = (out / _LOG).read_text("utf-8", "replace")
+    lines = re.findall(r"([0-9a-f]{8})_(\d{8,})(?:_(\d+))?\n", text)
+    if re.search(r"[^0-9a-f_\s]", text) or ("\n" in text.lstrip() and not lines):
+        raise UserError(f"{out / _LOG} is not as transcribe wrote it. Give another out.")
+    return {(source, int(start)): int(stop or 0) for source, start, stop in lines}
+
+
+def _key(name: str) -> tuple[str, int] | None:
+    return (found[1], int(found[2])) if (found := OWN_CLIP.search(name)) else None
+
+
+def _drop_half_row(table: Path, unlogged: Iterable[Path]) -> None:
+    last = re.split(rb"[\r\n]", table.read_bytes())[-1]
+    name = re.split(rb"[,;\t]", last)[0]
+    if name and any(os.fsencode(f"clips/{clip.name}").startswith(name) for clip in unlogged):
+        notice(f"{table} ends in an unfinished row. Redoing {last.decode(errors='replace')!r}.")
+        os.truncate(table, table.stat().st_size - len(last))
+
+
+def _done(out: Path) -> set[_Stretch]:
+    """The stretches that need no transcribing. Starts the table and the log, if `out` has none."""
+    table = out / _TABLE
+    stops = _logged(out) if (out / _LOG).exists() else {}
     if not table.exists():
-        write_text(log, "")
-        write_text(table, "file_name,text,speaker,review\n")
-    listed = {_key(row["file_name"]) for _, row in read_table(table, ("file_name", "text"))}
-    return listed | set(log.read_text("utf-8").split())
+        write_text(out / _LOG, "")
+        write_text(table.resolve(), "file_name,text,speaker,review\n")
+        return set()
+    clips = {key: clip for clip in (out / "clips").iterdir() if (key := _key(clip.name))}
+    _drop_half_row(table, (clip for key, clip in clips.items() if key not in stops))
+    for _, row in read_table(table, ("file_name", "text")):
+        if key := _key(row["file_name"]):
+            stops.setdefault(key, 0)
+    for key in stops.keys() & clips.keys():
+        with suppress(soundfile.SoundFileError):
+            stops[key] = stops[key] or key[1] + round(1000 * soundfile.info(clips[key]).duration)
+    return {_Stretch(source, start, stop or start) for (source, start), stop in stops.items()}
 
 
 def _add_rows(table: Path, rows: Sequence[dict[str, str]]) -> None:
     header = find_header(table, USUAL, [("file_name", "text")])
     assert header, "`_done` has read the table"
-    with open_text(table) as file:
-        text = io.StringIO()
-        text.write("" if file.read().endswith("\n") else "\n")
+    before = table.read_bytes().decode()
+    text = io.StringIO()
+    text.write(before if before.endswith("\n") else before + "\n")
     writer = csv.DictWriter(
         text, header.names, extrasaction="ignore", delimiter=header.delimiter, lineterminator="\n"
     )
-    writer.writerows(rows)
-    with table.open("a", encoding="utf-8", newline="") as file:
-        file.write(text.getvalue())
+    writer.writerows({name: escaped(cell) for name, cell in row.items()} for row in rows)
+    write_text(table.resolve(), text.getvalue())
 
 # %% ../../../nbs/families/speech/labelling.ipynb #clips
 @dataclass(frozen=True)
 class _Clip:
-    name: str
+    stem: str
+    stretch: _Stretch
     wave: Tensor
     rate: int
     forced: bool
 
+    def save(self, out: Path) -> str:
+        """Write it under a name that holds nothing else, and give that name."""
+        soundfile.write(data := io.BytesIO(), self.wave.numpy(), self.rate, format="flac")
+        name = f"{self.stem}-{self.stretch.source}_{self.stretch.start:08}.flac"
+        while os.path.lexists(file := out / "clips" / name):
+            if file.is_file() and file.read_bytes() == data.getvalue():
+                return f"clips/{name}"
+            name = f"_{name}"
+        file.write_bytes(data.getvalue())
+        return f"clips/{name}"
 
-def _clips(files: Sequence[Path], done: set[str], most: float, show: bool) -> Iterator[_Clip]:
+
+def _clips(files: Sequence[Path], done: set[_Stretch], most: float, show: bool) -> Iterator[_Clip]:
+    """The speech that is not `done`. Each clip is added to that as it is given."""
     for path in tqdm(files, unit=" files", file=sys.stdout, disable=not show or len(files) < 2):
         try:
             with _open_long(path) as file:
-                pieces, source = cut_at_pauses(file, most), fingerprint([path])[:8]
-                if not pieces:
+                source = fingerprint([path])[:8]
+                taken = [(start, stop) for other, start, stop in done if other == source]
+                pieces = cut_at_pauses(file, most, taken)
+                if not (pieces or taken):
                     notice(f"{path} has no speech in it.")
                 stem = re.sub(r"\W+", "_", path.stem)[:40]
-                quiet = not show or (len(files) > 1 and len(pieces) < 8)
-                bar = tqdm(pieces, stem, unit=" clips", file=sys.stdout, disable=quiet)
-                for piece in bar:
-                    key = f"{source}_{1000 * piece.start // file.samplerate:08}"
-                    if key not in done:
-                        done.add(key)
+                quiet = not (show and pieces) or (len(files) > 1 and len(pieces) < 8)
+                for piece in tqdm(pieces, stem, unit=" clips", file=sys.stdout, disable=quiet):
+                    start, stop = (1000 * at // file.samplerate for at in (piece.start, piece.stop))
+                    if (source, start, start) not in done:
+                        done.add(stretch := _Stretch(source, start, stop))
                         file.seek(piece.start)
                         block = file.read(piece.stop - piece.start, "float32", always_2d=True)
                         wave = torch.from_numpy(block).mean(1).nan_to_num().clamp(-1, 1)
-                        yield _Clip(f"clips/{stem}-{key}.flac", wave, file.samplerate, piece.forced)
+                        yield _Clip(stem, stretch, wave, file.samplerate, piece.forced)
         except soundfile.SoundFileError:
             notice(f"{path} is unreadable, and is left out. Save it as WAV, FLAC, OGG or MP3.")
 
 
 def _doubts(clip: _Clip, text: str, confidence: Tensor) -> str:
-    words, pace = re.findall(r"\w+", text.lower()), len(text) * clip.rate / len(clip.wave)
+    words = re.findall(r"\w+", text.lower())
     triples = Counter(zip(words, words[1:], words[2:], strict=False))
+    seconds = len(clip.wave) / clip.rate
+    # In bytes, a Chinese character counts for three letters.
+    fits = len(text.encode()) > 3 * seconds and len(text) < 30 * seconds
     signs = {
-        "Whisper is unsure": confidence.min() < 0.6,
+        "Whisper is unsure": ((confidence > 0) & (confidence < 0.6)).any(),
+        "the text is cut off": confidence[-1] == 0,
         "cut with no pause": clip.forced,
-        "too little or too much text for its length": not 3 < pace < 30,
+        "too little or too much text for its length": not fits,
         "repeats itself": max(triples.values(), default=0) > 2,
         "has a note in brackets": bool(re.search(r"[\[(♪]", text)),
     }
@@ -113,7 +167,8 @@ def _sources(recordings: Path, out: Path) -> list[Path]:
     ours = (out / "clips").resolve()
     if not (files := [file for file in found if not file.resolve().is_relative_to(ours)]):
         raise UserError(f"{recordings} has no WAV, FLAC, OGG or MP3 files.")
-    if out.is_file() or (out.exists() and metadata_file(out) and not (out / _LOG).exists()):
+    table = metadata_file(out) if out.is_dir() else None
+    if out.is_file() or (table and not ((out / _TABLE).exists() and (out / _LOG).exists())):
         raise UserError(f"{out} holds something that transcribe did not write. Give another out.")
     return files
 
@@ -132,26 +187,26 @@ def transcribe(
     if not 2 <= max_seconds <= 30:
         raise UserError("max_seconds must be from 2 to 30, the most that Whisper hears at once.")
     files = _sources(existing(recordings), out := _expanded(out))
-    listener, counts = cache(lambda: Listener(model, device)), Counter[str]()
+    listener = cache(lambda: Listener(model, device))
+    counts = {"clips": 0, "doubtful": 0, "wordless": 0}
+    speaker = " ".join(speaker.split())
     (out / "clips").mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".transcribe.lock"):
-        clips = _clips(files, _done(out), max_seconds, progress)
+        clips = _clips(files, done := _done(out), max_seconds, progress)
         while some := list(islice(clips, 8)):
-            waves, rows = [resample(clip.wave, clip.rate, 16_000) for clip in some], []
+            waves = [resample(clip.wave, clip.rate, 16_000) for clip in some]
+            rows = []
             for clip, (text, sure) in zip(some, listener()._scored(waves, language), strict=True):
                 if not re.search(r"\w", text):
                     counts["wordless"] += 1
                     continue
-                soundfile.write(data := io.BytesIO(), clip.wave.numpy(), clip.rate, format="flac")
-                (out / clip.name).write_bytes(data.getvalue())
                 review = _doubts(clip, text, sure)
-                rows.append(
-                    {"file_name": clip.name, "text": text, "speaker": speaker, "review": review}
-                )
-                counts.update(clips=1, doubtful=bool(review))
-            _add_rows(out / "metadata.csv", rows)
-            with (out / _LOG).open("a", encoding="utf-8") as log:
-                log.writelines(f"{_key(clip.name)}\n" for clip in some)
-    if not (out / _LOG).stat().st_size:
+                name = clip.save(out)
+                rows.append({"file_name": name, "text": text, "speaker": speaker, "review": review})
+                counts["clips"] += 1
+                counts["doubtful"] += bool(review)
+            _add_rows(out / _TABLE, rows)
+            write_text(out / _LOG, "".join("{}_{:08}_{}\n".format(*one) for one in sorted(done)))
+    if not done:
         raise UserError(f"No speech was found in {recordings}.")
-    return {name: counts[name] for name in ("clips", "doubtful", "wordless")}
+    return counts

@@ -69,7 +69,7 @@ def _places(
     place: str, names: Sequence[str], wanted: Columns, config: ClipFields
 ) -> tuple[int, int, int | None]:
     """Where the clip, the text and the speaker are among the columns' `names`."""
-    clip, text, speaker = (first_of(map(key, some), names.__contains__) for some in wanted)
+    clip, text, speaker = (first_of(map(key, some), names.__contains__) for some in wanted[:3])
     if not (clip and text) or (names_speakers(config) and not speaker):
         lacking = wanted.speaker if clip and text else wanted.text if clip else wanted.clip
         raise NoSuchColumns(f"{place}: no {lacking[0]!r}, only {list(names)}. {REMEDY}")
@@ -87,8 +87,10 @@ def _header(cells: Sequence[str], config: ClipFields) -> tuple[list[str], Column
     return None
 
 
-def bar_rows(table: Path, how: Reading, config: ClipFields) -> Iterator[tuple[int, str, str, str]]:
-    """The line, the clip's name, the text and the speaker of each row."""
+def bar_rows(
+    table: Path, how: Reading, config: ClipFields
+) -> Iterator[tuple[int, str, str, str, str]]:
+    """The line, the clip's name, the text, the speaker and the mark for review of each row."""
     lines = ((number, _cells(line, how)) for number, line in numbered_lines(table, how))
     if not (rows := [(number, cells) for number, cells in lines if any(cells)]):
         return
@@ -99,8 +101,10 @@ def bar_rows(table: Path, how: Reading, config: ClipFields) -> Iterator[tuple[in
     (line, first), width, clip = rows[0], 3, 0
     place = f"{table}, line {line}"
     text: int | None
+    review = None
     if how.corrected and (header := _header(first, config)):
         (clip, text, speaker), width = _places(place, *header, config), len(first)
+        review = header[0].index("review") if header[1].review in filter(None, header[0]) else None
         del rows[0]
     elif config.text_column or config.audio_column or names_speakers(config):
         width = max(len(cells) for _, cells in rows)
@@ -133,4 +137,4 @@ def bar_rows(table: Path, how: Reading, config: ClipFields) -> Iterator[tuple[in
         cells += [""] * width
         said = cells[2] or cells[1] if text is None else cells[text]
         by = "" if speaker is None or config.speaker_column == "none" else cells[speaker]
-        yield number, cells[clip], said, by
+        yield number, cells[clip], said, by, "" if review is None else cells[review]

@@ -22,12 +22,14 @@ from ...data._csv import even_cells, find_header, key, top_lines
 from ...data._opening import Reading, container
 from ...data._rows import NoSuchColumns, Row, read_rows
 from trainlib.families.speech._columns import (
+    OWN_CLIP,
     REMEDY,
     ClipFields,
     Columns,
     Entry,
     first_of,
     names_speakers,
+    unescaped,
 )
 from ._pipes import bar_rows, has_bars
 from .audio import AUDIO_SUFFIXES
@@ -39,7 +41,7 @@ def is_binary(table: Path, how: Reading) -> bool:
 
 def _rows(table: Path, how: Reading, config: ClipFields) -> Iterator[tuple[Row, str, str, str]]:
     """Each row, with the names of its clip's, its text's and its speaker's column."""
-    clips, texts, speakers = Columns.of(config)
+    clips, texts, speakers, review = Columns.of(config)
     if container(table, how) in ("csv", "text"):
         header, top = find_header(table, how, list(product(clips, texts))), top_lines(table, how)
         names = (
@@ -55,7 +57,7 @@ def _rows(table: Path, how: Reading, config: ClipFields) -> Iterator[tuple[Row, 
     text = first_of(texts, first.has) or texts[0]
     speaker = first_of(speakers, first.has) or "".join(speakers[:1])
     layout = [clip, text, *[speaker] * names_speakers(config)]
-    for row in read_rows(table, how, [layout], [speaker], REMEDY):
+    for row in read_rows(table, how, [layout], [speaker, review], REMEDY):
         yield row, clip, text, speaker
 
 
@@ -81,7 +83,15 @@ def _described(
     said: str | None = row.text(text)
     if not said and row.how.corrected and (row.unit == "row" or row.get(text) is None):
         said = None  # by its publisher, where an empty cell of a typed table is a slip
-    return row.number, name, said, row.text(speaker).strip() if speaker else ""
+    by = row.text(speaker).strip() if speaker else ""
+    if name and OWN_CLIP.search(name):
+        return row.number, name, said and unescaped(said), unescaped(by)
+    return row.number, name, said, by
+
+
+def _review(row: Row, config: ClipFields) -> str:
+    name = Columns.of(config).review
+    return cell.strip() if name and isinstance(cell := row.get(name), str) else ""
 
 
 def _write_clip(cell: Any, file: Path, place: str) -> bool:
@@ -110,7 +120,8 @@ def _unpack(table: Path, how: Reading, config: ClipFields, folder: Path) -> None
             plain = re.sub(r"[^\w.-]+", "_", PurePosixPath(name or "clip").name, flags=re.ASCII)
             own = f"{number}-{plain[-80:]}"
             is_here = _write_clip(row.get(clip), folder / own, row.place)
-            index.write(json.dumps([is_here, number, own if is_here else name, said, by]) + "\n")
+            cells = [is_here, number, own if is_here else name, said, by, _review(row, config)]
+            index.write(json.dumps(cells) + "\n")
 
 # %% ../../../nbs/families/speech/transcripts.ipynb #entries
 _ENDINGS = ("", *AUDIO_SUFFIXES, *map(str.upper, AUDIO_SUFFIXES))
@@ -135,15 +146,15 @@ def table_entries(table: Path, how: Reading, config: ClipFields) -> Iterator[Ent
         entry = f"unpacked-{how.fingerprint([table], Columns.of(config))}"
         folder = cached(config.cache, entry, lambda to: _unpack(table, how, config, to))
         with (folder / "rows.jsonl").open(encoding="utf-8") as index:
-            for is_here, number, name, text, speaker in map(json.loads, index):
+            for is_here, number, name, text, speaker, review in map(json.loads, index):
                 file = folder / name if is_here else _located(table, name) if name else None
-                yield Entry(file, text, speaker, f"{table}, row {number}")
+                yield Entry(file, text, speaker, f"{table}, row {number}", review)
     elif has_bars(table, how):
-        for number, name, text, speaker in bar_rows(table, how, config):
-            yield Entry(_located(table, name, True), text, speaker, f"{table}, line {number}")
+        for number, name, text, speaker, review in bar_rows(table, how, config):
+            file = _located(table, name, True)
+            yield Entry(file, text, speaker, f"{table}, line {number}", review)
     else:
         for row in _rows(table, how, config):
             _, name, text, speaker = _described(*row)
-            yield Entry(
-                None if name is None else _located(table, name), text, speaker, row[0].place
-            )
+            file = None if name is None else _located(table, name)
+            yield Entry(file, text, speaker, row[0].place, _review(row[0], config))

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ...core.config import option
-from ...core.errors import UserError, notice
+from ...core.errors import UserError
 from ...core.files import read_json, write_json
 from ...core.pretrained import locate
 from ...core.weights import load_weights, save_weights, weights_of
@@ -150,8 +150,13 @@ def _pronouncer(
                     pronouncer = pronouncer.taught(line)
             except UserError as error:
                 raise UserError(f"{config.pronunciations}, line {number}: {error}") from None
-    if lexicon and sum(word not in lexicon.entries for word in words) > len(words) / 4:
-        notice("Many words are not in the dictionary. If they are not English, set language.")
+    if lexicon and not config.language:
+        odd = [word for word in words if word not in lexicon.entries and word not in pronouncer.own]
+        if len(odd) > len(words) / 4 and len(set(odd)) >= 10:
+            raise UserError(
+                f"{len(odd):,} of the {len(words):,} words are not in the English dictionary, such "
+                f"as {odd[0]!r}. Set language to that of the transcripts, or to en if that is it."
+            )
     return pronouncer
 
 # %% ../../../nbs/families/speech/voice_assets.ipynb #prepare

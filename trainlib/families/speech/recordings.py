@@ -60,7 +60,7 @@ def _tidy(text: str) -> str:
 def _recordings(entries: Iterable[Entry], how: Reading) -> tuple[list[Recording], list[str]]:
     """The recordings, and a reason for each entry that lacks its clip or its transcript."""
     recordings, reasons = [], []
-    for file, text, speaker, place in entries:
+    for file, text, speaker, place, _ in entries:
         if file is None:
             reasons.append(f"{place}: there is no clip in this row.")
         elif not os.path.isfile(file):  # noqa: PTH113  (Path's own method raises at a long name)

@@ -27,13 +27,14 @@ from ...data._split import Split
 from ...data.reading import sample_path
 from ._columns import ClipFields
 from ._layouts import Found, are_shards, files_read
-from ._parts import Part, read_part
+from ._parts import Part, drops_marked, read_part
 from .audio import resample
 from .front_end import FrontEnd
 from .mel import MEL_RATE
 from .model import SpeechShape
 from .other_codecs import PretrainedCodec
 from trainlib.families.speech.recordings import (
+    Alphabet,
     Recording,
     _entry_name,
     metadata_file,
@@ -100,8 +101,6 @@ def _encoded(
         )
     if isinstance(codec, PretrainedCodec):
         codec.model.to(pick_device(device))
-    if missing := alphabet.unknown(item.text for item in items):
-        notice(f"Leaving out {missing!r}, which the model has never seen.")
     for item in with_progress(items, "encoding", progress):
         if not (ids := alphabet.encode(item.text)):
             raise UserError(
@@ -118,6 +117,9 @@ def _encoded(
 def encode_recordings(items: Sequence[Recording], assets: Path, config: SpeechFields) -> Shards:
     """The shards of `items`, as the front end in `assets` encodes them."""
     record = read_json(assets / "front_end.json")
+    known = Alphabet(record["characters"] or "")
+    if known.characters and (missing := known.unknown(item.text for item in items)):
+        notice(f"Leaving out {missing!r}, which the model has never seen.")
     files = [
         *sorted(set(assets.rglob("*.safetensors")) - {assets / "model.safetensors"}),
         *(item.file for item in items),
@@ -141,12 +143,19 @@ class Selection:
     shards: Shards
     strings: Indices
     skipped: Sequence[str] = ()
+    dropped: Sequence[int] = ()  # clips that an earlier run began with, and no longer trains on
 
     def utterances(self, shape: SpeechShape) -> Utterances:
         self.shards.check(
             shape.text_vocab_size, shape.n_codebooks, shape.codebook_size, shape.speaker_dim
         )
-        return Utterances(self.shards, self.strings, shape, len(self.skipped))
+        examples = Utterances(self.shards, self.strings, shape, len(self.skipped))
+        if not self.dropped:
+            return examples
+        kept = examples.strings[~np.isin(examples.strings, self.dropped).any(1)]
+        fewer = Utterances(self.shards, kept, shape, len(self.skipped) + len(self.dropped))
+        fewer.fingerprint = examples.fingerprint
+        return fewer
 
 
 def _part(found: Found, files: Sequence[Path], config: SpeechFields) -> Part:
@@ -264,6 +273,7 @@ def _split_shards(data: Data, config: SpeechFields) -> tuple[Selection, Indices,
 
 
 def _select_split(found: Found, config: SpeechFields, assets: Path) -> tuple[Selection, Selection]:
+    dropped = []
     if are_shards(found.data.train):
         every, train, held = _split_shards(found.data, config)
         shards, skipped = every.shards, every.skipped
@@ -271,8 +281,11 @@ def _select_split(found: Found, config: SpeechFields, assets: Path) -> tuple[Sel
         part = _training_part(found, config, _held_clips(found))
         shards, skipped = encode_recordings(part.items, assets, config), part.skipped
         train, held = _with_strings(part.items, config, bool(found.data.held))
+        marked = np.intersect1d(np.flatnonzero(part.marked()), train)
+        if drops_marked(np.isin(train, marked).reshape(len(train), -1).any(1).tolist()):
+            dropped = marked.tolist()
     other = _select_held(found, config, assets) if found.data.held else Selection(shards, held)
-    return Selection(shards, train, skipped), other
+    return Selection(shards, train, skipped, dropped), other
 
 
 def select_split(config: SpeechFields, assets: Path) -> tuple[Selection, Selection]:

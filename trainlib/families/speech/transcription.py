@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.errors import UserError
@@ -45,7 +46,7 @@ DEFAULT_LISTENER = "openai/whisper-tiny"
 
 
 class Listener:
-    """Writes down English speech. Raises `UserError` if the model cannot be had."""
+    """Writes down speech. Raises `UserError` if the model cannot be had."""
 
     def __init__(
         self, name: str = DEFAULT_LISTENER, device: str = "auto", download: bool = True
@@ -57,35 +58,43 @@ class Listener:
         )
         self.processor = pretrained(WhisperProcessor, name, local_files_only=not download)
         self.model.to(pick_device(device)).eval()
+        if self.model.device.type == "cpu":
+            self.model.float()
 
-    @torch.no_grad()
     def __call__(self, waves: Sequence[Tensor]) -> list[str]:
-        """The text of each clip, which is at 16 kHz and up to 30 s long."""
+        """The text of each English clip, which is at 16 kHz and up to 30 s long."""
         texts = []
-        with _without_warnings():  # Whisper's stock settings draw warnings about themselves
-            for first in range(0, len(waves), 10):
-                clips = [wave.numpy() for wave in waves[first : first + 10]]
-                inputs = self.processor(clips, sampling_rate=16_000, return_tensors="pt")
-                features = inputs.input_features.to(self.model.device)
-                ids = self.model.generate(
-                    features, language="en", task="transcribe", max_new_tokens=64
-                )
-                texts += self.processor.batch_decode(ids, skip_special_tokens=True)
-        return [text.strip() for text in texts]
+        for first in range(0, len(waves), 10):
+            some = waves[first : first + 10]
+            most = max(64, max(map(len, some)) // 2000)  # eight tokens a second, to end any loop
+            texts += [text for text, _ in self._scored(some, "en", most)]
+        return texts
 
     @torch.no_grad()
-    def _scored(self, waves: Sequence[Tensor], language: str) -> list[tuple[str, Tensor]]:
-        """Each clip's text in any language, and the probability of each of its tokens."""
+    def _scored(
+        self, waves: Sequence[Tensor], language: str, most: int = 1000
+    ) -> list[tuple[str, Tensor]]:
+        """Each clip's text, and the probability of each token. That of a missing end token is 0."""
+        multilingual = getattr(self.model.generation_config, "is_multilingual", True)
+        if not multilingual and language.lower() not in ("en", "english"):
+            raise UserError(f"This Whisper knows only English. For {language}, give another model.")
         clips = [wave.numpy() for wave in waves]
         features = self.processor(clips, sampling_rate=16_000, return_tensors="pt").input_features
-        multilingual = getattr(self.model.generation_config, "is_multilingual", True)
-        with _without_warnings():
+        steps: list[Tensor] = []
+
+        def note_the_best(_: Tensor, scores: Tensor) -> Tensor:
+            steps.append(scores.softmax(-1).amax(-1))  # all the scores would take 700 MB
+            return scores
+
+        with _without_warnings():  # Whisper's stock settings draw warnings about themselves
             try:
                 found = self.model.generate(
                     features.to(self.model.device, self.model.dtype),
-                    max_new_tokens=min(20 + max(map(len, clips)) // 1000, 440),
+                    # A Georgian letter takes up to three tokens. Four places hold the prompt.
+                    max_new_tokens=min(most, self.model.config.max_target_positions - 4),
+                    logits_processor=[note_the_best],
+                    num_beams=1,
                     return_dict_in_generate=True,
-                    output_scores=True,
                     force_unique_generate_call=True,
                     **({"language": language, "task": "transcribe"} if multilingual else {}),
                 )
@@ -93,8 +102,8 @@ class Listener:
                 if "language" not in str(error):
                     raise
                 raise UserError(f"Whisper has no language {language!r}. Give a code: en.") from None
-        chances = torch.stack([step.softmax(-1).amax(-1) for step in found.scores], 1).cpu()
-        ids = found.sequences[:, -chances.size(1) :].cpu()
+        chances = F.pad(torch.stack(steps, 1).cpu(), (0, 1))
+        ids = found.sequences[:, -len(steps) :].cpu()
         ended = ids == self.processor.tokenizer.eos_token_id
         texts = self.processor.batch_decode(
             ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
