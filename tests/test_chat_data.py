@@ -173,7 +173,7 @@ def test_long_rows_are_skipped_and_counted_and_none_left_is_an_error(write, chat
     examples, [reason], _ = read_conversations(write("a | b\n" + long), chat, 16, tmp_path)
     assert (len(examples), examples.skipped) == (1, 1)
     assert "line 2" in reason
-    with pytest.raises(UserError, match="Raise max_seq_len"):
+    with pytest.raises(UserError, match="is short enough"):
         read_conversations(write(long), chat, 16, tmp_path)
 
 

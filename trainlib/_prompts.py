@@ -9,6 +9,7 @@ import re
 import sys
 from codecs import getincrementaldecoder
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from difflib import SequenceMatcher
 from itertools import groupby
@@ -22,29 +23,67 @@ from ._outputs import Guard, is_stream
 from .core._manifest import checksum
 from .core.errors import UserError, notice
 from .core.files import fingerprint, read_json_as, write_json, write_text
+from .core.recipe import _label
+from .data._csv import find_header, top_lines
 from .data._opening import Reading, container
-from .data._rows import read_rows, tidy
+from .data._rows import NoSuchColumns, read_rows, tidy
 from .data.reading import existing, numbered_lines
 
 # %% ../nbs/prompts.ipynb #3f81c3d9
 _COLUMNS = ("prompt", "text", "instruction", "input")
 
 
-def read_prompts(path: Path, encoding: str, column: str | None) -> list[tuple[str, str]]:
-    """Each prompt with its place: the lines of a text file, or a column of rows."""
+def _has_numbered_columns(path: Path, how: Reading) -> bool:
+    """Whether a file is a table with no header. A comma in a text file is only a comma."""
+    if container(path, how) == "text":
+        return all("\t" in line for _, line in top_lines(path, how))
+    return container(path, how) == "csv" and not find_header(path, how, [[n] for n in _COLUMNS])
+
+
+def _as_in_training(
+    model: Model, path: Path, how: Reading, column: str | None, trained: dict[str, Any]
+) -> list[tuple[str, str]]:
+    """The prompts of a file in a layout that the recipe trains on, or else none."""
+    if not hasattr(model._kind, "_prompts"):
+        return []
+    is_text = container(path, how) == "text" and not column
+    own = replace(how, data_format=trained.get("data_format", "auto")) if is_text else how
+    columns = trained.get("text_column"), trained.get("target_column")
+    readings: list[tuple[Reading, tuple[str | None, str | None]]] = [(how, (column, None))]
+    if not column and (not str(columns[0]).isdecimal() or _has_numbered_columns(path, own)):
+        readings.insert(0, (own, columns))
+    for reading in readings:
+        with suppress(UserError if is_text else NoSuchColumns):
+            return list(model._kind._prompts(path, *reading))
+    return []
+
+
+def _plain(path: Path, how: Reading, column: str | None, own: str | None) -> list[tuple[str, str]]:
+    """The lines of a text file, or one column of rows. `own` is the column that the run read."""
+    if container(path, how) == "text" and not column:
+        lines = numbered_lines(path, how)
+        return [(f"{path}, line {n}", tidy(line, how)) for n, line in lines if line.strip()]
+    names = [column] if column else list(_COLUMNS)
+    if own and not column and not own.isdecimal():
+        names.insert(1, own)
+    found = []
+    for row in read_rows(path, how, [[name] for name in names], ["input"], "Set text_column."):
+        name = next(filter(row.has, names))
+        parts = [row.text(name), row.text("input") * (name == "instruction" and not column)]
+        found.append((row.place, "\n\n".join(filter(None, parts))))
+    return found
+
+
+def read_prompts(
+    model: Model, path: Path, encoding: str, column: str | None
+) -> list[tuple[str, str]]:
+    """Each prompt of a file, with its place."""
+    if existing(path).is_dir():
+        raise UserError(f"{path} is a folder. Name a file in it.")
     how = Reading(encoding)
-    if existing(path).is_dir() or (container(path, how) == "text" and not column):
-        found = [
-            (f"{path}, line {n}", tidy(line, how))
-            for n, line in numbered_lines(path, how)
-            if line.strip()
-        ]
-    else:
-        names, found = [column] if column else _COLUMNS, []
-        for row in read_rows(path, how, [[name] for name in names], ["input"], "Set text_column."):
-            name = next(filter(row.has, names))
-            parts = [row.text(name), row.text("input") * (name == "instruction" and not column)]
-            found.append((row.place, "\n\n".join(filter(None, parts))))
+    trained = _label(model._export)["config"]
+    found = _as_in_training(model, path, how, column, trained)
+    found = found or _plain(path, how, column, trained.get("text_column"))
     if not found:
         raise UserError(f"{path} has no prompts. Write one on each line.")
     return found
@@ -162,7 +201,8 @@ class _Job:
         files = self.model._export.rglob("*")
         weights = sorted(checksum(f) for f in files if f.suffix in (".safetensors", ".pt", ".pt2"))
         options = sorted(item for item in self.options.items() if item[0] not in ("device", "out"))
-        return _Record(fingerprint([], weights, options), [_digest(p) for _, p in self.prompts])
+        prompts = [_digest(text + getattr(text, "context", "")) for _, text in self.prompts]
+        return _Record(fingerprint([], weights, options), prompts)
 
     def missing(self, done: Sequence[int], before: _Record, now: _Record) -> list[int]:
         """The prompts with no result. Those that have one must be the prompts that were asked."""
@@ -252,7 +292,7 @@ def run_prompts(
     overwrite: bool,
 ) -> str:
     """Generate for each prompt of `file`. Returns where the results are, or with no `out`, them."""
-    prompts = read_prompts(file, encoding, column)
+    prompts = read_prompts(model, file, encoding, column)
     options = model._options(options)
     guard = model._guard(options | {"prompts": file}, overwrite)
     if "out" in options:

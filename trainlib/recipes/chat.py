@@ -30,11 +30,12 @@ from ..data._sources import held_out_files
 from ..data.reading import report_skipped
 from ..data.tokenizers import _rows_needed, load_tokenizer
 from ..families.chat._first_format import format_for
+from ..families.chat._layouts import Columns, read_talks
 from ..families.chat._marker_rows import MarkerRows, never_ends
 from ..families.chat._packing import check_packable, packed_loss
 from ..families.chat._replying import Replier
 from ..families.chat._selection import SUFFIXES, ChatFields, Selector, base_format, survey
-from ..families.chat._talking import Conversation, opening, question
+from ..families.chat._talking import Conversation, Prompt, opening, prompt_ids
 from trainlib.families.chat.causal import (
     _can_pack,
     _load_for,
@@ -139,8 +140,8 @@ class ChatConfig(ChatFields):
                 "save_dir": f"runs/chat-commands-{preset}",
                 "preview_prompt": "Will it snow in Oslo tomorrow?",
             }
-        elif preset == "cpu" and "data_path" not in given:
-            values["max_examples"] = 100
+        elif preset in ("cpu", "gpu") and "data_path" not in given:  # to be learned by heart
+            values |= {"export_weights": "last", "max_examples": 100 if preset == "cpu" else None}
         elif preset == "cpu":
             values |= epochs_within(500e3, size_of(given), most=5)
         elif "data_path" in given:
@@ -399,10 +400,14 @@ class ChatRecipe(Recipe[ChatConfig]):
         return Replier(model, format_for(load_tokenizer(export), _label(export)["began"]))
 
     @classmethod
+    def _prompts(cls, path: Path, how: Reading, columns: Columns) -> Iterator[tuple[str, str]]:
+        """The place of each conversation, and all of it that comes before its last reply."""
+        for talk in read_talks(path, how, columns, asking=True):
+            yield talk.place, Prompt(talk)
+
+    @classmethod
     def _generate(cls, opened: Replier, prompts: Sequence[str], options: Any) -> list[str]:
-        asked = [
-            opened.chat._prompt([*opening(options.system), question(text)]) for text in prompts
-        ]
+        asked = [prompt_ids(opened.chat, prompt, options.system) for prompt in prompts]
         how = Sampling(options.temperature, options.top_k, options.top_p)
         return opened.replies(asked, options.max_new_tokens, how, options.seeds)
 

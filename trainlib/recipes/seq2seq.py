@@ -28,12 +28,13 @@ from ..core.task import Batch, Examples, Sums
 from ..core.weights import load_weights
 from ..data._documents import size_of
 from ..data._opening import TABLES, USUAL, Reading
-from ..data._rows import tidy
+from ..data._rows import NoSuchColumns, tidy
 from ..data._sources import Data, find_data, held_out_files, sampled
 from ..data._split import Split
 from ..data.reading import existing, files_in, report_skipped, sample_path
 from ..data.tokenizers import load_tokenizer
 from ..families.seq2seq._dropout import quicken_dropout
+from ..families.seq2seq._layouts import pairs_in_rows
 from ..families.seq2seq._rescaling import rescale
 from ..families.seq2seq.embeddings import grow_embeddings, head_is_tied
 from trainlib.families.seq2seq.model import (
@@ -183,7 +184,11 @@ class Seq2SeqConfig(RecipeConfig):
     def split_texts(self) -> tuple[TextPairs, TextPairs]:
         """The training and the held-out pairs."""
         data = self._find()
-        texts = self._pairs(data.train, data.how, self.target_path)
+        try:
+            texts = self._pairs(data.train, data.how, self.target_path)
+        except NoSuchColumns as error:
+            remedy = "For two files with a text on each line, set target_path."
+            raise UserError(f"{error} {remedy}") from None
         if data.held:
             return texts, self._pairs(data.held, data.how, self.val_target_path)
         return texts._split(Split.of(self))
@@ -472,6 +477,15 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
     def _open(cls, export: Path, device: str) -> tuple[Any, Any, PairFormat]:
         form = PairFormat(**read_json(export / "seq2seq.json")["format"])
         return load_model(export).to(pick_device(device)), load_tokenizer(export), form
+
+    @classmethod
+    def _prompts(
+        cls, path: Path, how: Reading, columns: Sequence[str | None]
+    ) -> Iterator[tuple[str, str]]:
+        """The place and the text of each pair."""
+        names = columns[0] or "text", columns[1] or "target"
+        for unit, number, text, _ in pairs_in_rows(path, how, names):
+            yield f"{path}, {unit} {number}", text
 
     @classmethod
     def _generate(cls, opened: Any, prompts: Sequence[str], options: Any) -> list[str]:

@@ -40,7 +40,7 @@ class _FirstFormat(ChatFormat):
                 opened = None
         return Marked(ids, replies)
 
-    def _prompt(self, messages: Messages) -> list[int]:
+    def _prompt(self, messages: Messages, tools: Any = None) -> list[int]:
         return self.encode(messages, prompting=True).ids
 
     def _sequences(self, messages: Messages, tools: Any = None, limit: int = 0) -> Iterator[Marked]:

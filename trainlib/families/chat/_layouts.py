@@ -5,6 +5,7 @@ __all__ = ['Message', 'Columns', 'REASONING', 'Talk', 'read_talks']
 
 # %% ../../../nbs/families/chat/layouts.ipynb #32254227
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,9 +83,9 @@ def _functions(value: Any, row: Row, what: str) -> list[dict[str, Any]]:
         if not (
             isinstance(item, dict)
             and isinstance(item.get("function", item), dict)
-            and "name" in item.get("function", item)
+            and isinstance(item.get("function", item).get("name"), str)
         ):
-            raise UserError(f"{row.place}: each of the {what} needs a name.")
+            raise UserError(f"{row.place}: each of the {what} needs a name, as text.")
         base: dict[str, Any] = {"type": "function"}
         item = base | (item if "function" in item else {"function": item})
         if what == "tool_calls":
@@ -168,34 +169,39 @@ def _side(row: Row, column: str, role: str) -> list[Message]:
     return [{"role": role, "content": row.text(column)}]
 
 
-def _messages(row: Row, layout: Sequence[str], named: bool) -> list[Message]:
-    if len(layout) == 1:
-        items = row.get(layout[0]) or []
-        items = (
-            _data(items, row, layout[0])
-            if isinstance(items, str) and items.startswith("[")
-            else items
-        )
-        if not isinstance(items, list):
-            raise UserError(f"{row.place}: {layout[0]!r} is not a list of messages. {_REMEDY}")
-        return [_message(item, row) for item in items]
-    asked, earlier = _side(row, layout[0], "user"), []
-    if layout[0] == "instruction" and not named:
-        parts = asked[-1]["content"], row.text("input"), row.text("context")
-        asked[-1]["content"] = "\n\n".join(filter(None, parts))
-        for pair in _data(row.get("history"), row, "history") or []:
-            if not (isinstance(pair, list) and len(pair) == 2):
-                raise UserError(f"{row.place}: history must be a list of [question, reply] pairs.")
-            earlier += [
-                {"role": role, "content": tidy(str(text), row.how)}
-                for role, text in zip(("user", "assistant"), pair, strict=True)
-            ]
-    if any(message["role"] == "assistant" for message in asked):  # only the completion is learned
-        asked = [
-            message | {"weight": 0} if message["role"] == "assistant" else message
-            for message in asked
-        ]
-    return [*earlier, *asked, *_side(row, layout[1], "assistant")]
+def _listed(row: Row, column: str) -> list[Message]:
+    items = row.get(column) or []
+    if isinstance(items, str) and items.startswith("["):
+        items = _data(items, row, column)
+    if not isinstance(items, list):
+        raise UserError(f"{row.place}: {column!r} is not a list of messages. {_REMEDY}")
+    return [_message(item, row) for item in items]
+
+
+def _history(row: Row) -> list[Message]:
+    pairs = _data(row.get("history"), row, "history") or []
+    if not (isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)):
+        raise UserError(f"{row.place}: history must be a list of [question, reply] pairs.")
+    return [
+        {"role": role, "content": tidy(str(text), row.how)}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _question(row: Row, column: str, named: bool) -> list[Message]:
+    """All that comes before the reply, in a layout of two columns."""
+    asked = [
+        message | {"weight": 0} if message["role"] == "assistant" else message  # only read
+        for message in _side(row, column, "user")
+    ]
+    if column != "instruction" or named:
+        return asked
+    if not asked:
+        raise UserError(f"{row.place}: 'instruction' must be text, not an empty list.")
+    parts = asked[-1]["content"], row.text("input"), row.text("context")
+    asked[-1]["content"] = "\n\n".join(filter(None, parts))
+    return [*_history(row), *asked]
 
 
 def _problem(messages: list[Message]) -> str:
@@ -211,32 +217,57 @@ def _problem(messages: list[Message]) -> str:
     return ""
 
 
-def _talk(row: Row, layouts: Sequence[Sequence[str]], named: bool) -> Talk:
-    present = [layout for layout in layouts if row.has(*layout)]
-    layout = next((one for one in present if row.get(one[0]) is not None), present[0])
-    messages, tools = _messages(row, layout, named), None
+def _taught(row: Row, layout: Sequence[str], named: bool) -> list[Message]:
+    """A row's messages, up to the last reply that is learned."""
+    if len(layout) == 1:
+        messages = _listed(row, layout[0])
+    else:
+        messages = [*_question(row, layout[0], named), *_side(row, layout[1], "assistant")]
     while messages and (messages[-1]["role"] != "assistant" or "weight" in messages[-1]):
         messages.pop()
-    if row.how.corrected:
-        system = row.text("system") or row.text("system_prompt")
-        if system and messages and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": system})
-        tools = _functions(row.get("tools"), row, "tools") or None
+    return messages
+
+
+def _asked(row: Row, layout: Sequence[str], named: bool) -> list[Message]:
+    """A row's messages without its last reply, which it need not have."""
+    column = layout[0]
+    is_list = re.match(r"\[\s*\{", str(row.get(column))) and named
+    if len(layout) > 1 or not (column in _LISTS or is_list):
+        return _question(row, column, named)
+    messages = _listed(row, column)
+    return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+
+
+def _talk(row: Row, layouts: Sequence[Sequence[str]], named: bool, asking: bool) -> Talk:
+    present = [layout for layout in layouts if row.has(*layout)]
+    layout = next((one for one in present if row.get(one[0]) is not None), present[0])
+    tools = None
+    try:
+        messages = (_asked if asking else _taught)(row, layout, named)
+        if row.how.corrected:
+            system = row.text("system") or row.text("system_prompt")
+            if system and messages and messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": system})
+            tools = _functions(row.get("tools"), row, "tools") or None
+        json.dumps([messages, tools], ensure_ascii=False).encode()
+    except RecursionError:
+        raise UserError(f"{row.place}: its lists and objects are nested too deeply.") from None
+    except (UnicodeEncodeError, TypeError) as error:  # half an emoji, or parquet's dates and bytes
+        raise UserError(f"{row.place}: part of it is neither text nor JSON ({error}).") from None
     return Talk(row.file, row.unit, row.number, messages, tools, _problem(messages))
 
 
-def read_talks(path: Path, how: Reading, columns: Columns = (None, None)) -> Iterator[Talk]:
-    """The conversations of a file, in any layout."""
+def read_talks(
+    path: Path, how: Reading, columns: Columns = (None, None), asking: bool = False
+) -> Iterator[Talk]:
+    """The conversations of a file, in any layout. If `asking`, each stops before its last reply."""
     if columns[1] and not columns[0]:
         raise UserError("target_column needs a text_column, which holds what the user says.")
     named = [name for name in columns if name]
-    layouts = (
-        [named]
-        if named
-        else [*([name] for name in _LISTS), *_PAIRS]
-        if how.corrected
-        else [["messages"]]
-    )
+    known = [*([name] for name in _LISTS), *_PAIRS] if how.corrected else [["messages"]]
+    layouts = [named] if named else known
+    if asking:
+        layouts += [[name] for name in named[:1] or ("prompt", "instruction")]
     kind = "text" if existing(path).is_dir() else container(path, how)
     if not how.corrected:
         kind = "json" if path.suffix.lower() in JSON else "text"
@@ -244,8 +275,7 @@ def read_talks(path: Path, how: Reading, columns: Columns = (None, None)) -> Ite
         # A spreadsheet saves one column of "user | bot" lines under this name.
         kind = "text" if all(" | " in line for _, line in top_lines(path, how)[:1]) else kind
     if kind == "text" and not named:
-        return _exchanges(path, how)
-    return (
-        _talk(row, layouts, bool(named))
-        for row in read_rows(path, how, layouts, _OPTIONAL, _REMEDY)
-    )
+        talks = _exchanges(path, how)
+        return (talk._replace(messages=talk.messages[:1]) for talk in talks) if asking else talks
+    rows = read_rows(path, how, layouts, _OPTIONAL, _REMEDY)
+    return (_talk(row, layouts, bool(named), asking) for row in rows)

@@ -10,8 +10,7 @@ from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
-from jinja2 import TemplateError
-
+from ...core._templates import limiting_templates
 from ...core.errors import UserError
 from ._layouts import REASONING, Message
 
@@ -36,16 +35,19 @@ def render(
     """transformers' default call, with a clear error."""
 
     def attempt(shown: list[Message]) -> str:
-        return tokenizer.apply_chat_template(
-            shown, tools=tools, tokenize=False, add_generation_prompt=prompting, **options
-        )
+        with limiting_templates():
+            return tokenizer.apply_chat_template(
+                shown, tools=tools, tokenize=False, add_generation_prompt=prompting, **options
+            )
 
     try:
         try:
             return attempt(messages)
         except TypeError:  # some templates want a call's arguments as a string
             return attempt([_with_json_arguments(message) for message in messages])
-    except (TemplateError, TypeError, AttributeError) as error:
+    except UserError:
+        raise
+    except Exception as error:  # a template is a program, and may raise anything
         raise UserError(
             f"The model's chat template refuses this: {error}. Let user and assistant take turns, "
             "and try without a system message."

@@ -113,9 +113,10 @@ class ChatFormat:
             return sequences[-1]
         return Marked(ids, fitting[-1].replies if fitting else [])
 
-    def _prompt(self, messages: Messages) -> list[int]:
+    def _prompt(self, messages: Messages, tools: Any = None) -> list[int]:
         """The tokens that ask for the next reply."""
-        return self._tokens(render(self.tokenizer, self._disguised(messages), None, True))
+        text = render(self.tokenizer, self._disguised(messages), self._disguised(tools), True)
+        return self._tokens(text)
 
     def _sequences(
         self, messages: Messages, tools: Any = None, limit: int = 1 << 62

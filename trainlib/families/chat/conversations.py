@@ -92,6 +92,8 @@ def _fitting(talk: Talk, chat: ChatFormat, limit: int) -> tuple[list[Marked], in
         sequences = list(chat._sequences(talk.messages, talk.tools, limit))
     except UserError as error:
         raise UserError(f"{talk.place}: {error}") from None
+    except RecursionError:
+        raise UserError(f"{talk.place}: its lists and objects are nested too deeply.") from None
     kept = [
         Marked(ids, [one for one in replies if one.stop <= limit]) for ids, replies in sequences
     ]
@@ -167,8 +169,8 @@ def _read_conversations(
     ]
     if not len(table) and " tokens, over " in reasons[0]:
         raise UserError(
-            f"No conversation in {files[0]} fits in max_seq_len ({reasons[0]}). Raise max_seq_len, "
-            "shorten them, or use a model with more positions."
+            f"No conversation in {files[0]} is short enough ({reasons[0]}). Shorten them, or "
+            "train a run that reads more tokens."
         )
     if not len(table):
         raise UserError(f"No conversation in {files[0]} can be used. The first, at {reasons[0]}.")

@@ -18,10 +18,7 @@ from ...data.reading import numbered_lines
 
 # %% ../../../nbs/families/seq2seq/layouts.ipynb #5b3f66b6
 Pair = tuple[str, int, str, str]  # "line" or "row", its number, the text and the target
-_REMEDY = (
-    "Set text_column and target_column; with no header, to the columns' numbers, as 1 and 2. For "
-    "two files with a text on each line, set target_path."
-)
+_REMEDY = "Set text_column and target_column; with no header, to the columns' numbers, as 1 and 2."
 
 
 def _has_no_header(path: Path, how: Reading, columns: Sequence[str]) -> bool:
