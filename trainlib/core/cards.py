@@ -12,6 +12,7 @@ from inspect import cleandoc
 from pathlib import Path
 from typing import Any
 
+from ._shipping import forget_paths
 from .config import TrainConfig
 from .files import read_json, write_text
 from .task import Task
@@ -32,6 +33,15 @@ def _data(values: Mapping[str, Any]) -> str:
     source = _code(values["data_path"]) if values["data_path"] else sample
     held = _code(values["val_path"]) if values["val_path"] else part
     return f"Trained on {source}. Measured on {held}."
+
+
+def _passes(epochs: float | None) -> str:
+    if epochs is None:
+        return ""
+    if epochs < 0.995:
+        return f" The run made {epochs:.2g} of one pass, so some examples were never seen."
+    count = f"{round(epochs, 2):g}"
+    return f" The run made {count} pass{'es' * (count != '1')} over the examples."
 
 # %% ../../nbs/core/cards.ipynb #22c7d6ec
 _CARD = """\
@@ -82,10 +92,12 @@ def write_card(
     facts: Mapping[str, Any],
     in_effect: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write an export's README.md. `facts` are its step and whatever was measured at that step.
+    """Make an export fit to share: write its README.md, and leave no local path in it.
 
+    `facts` are its step, the passes made, and whatever was measured at that step.
     `in_effect` has the true values of the settings that were overruled, or None if unused.
     """
+    forget_paths(folder)
     values = config.to_dict() | {name: path.name for name, path in config._local_paths().items()}
     values, recipe = values | dict(in_effect or {}), getattr(config, "recipe", None)
     settings = [
@@ -97,7 +109,7 @@ def write_card(
     card = _CARD.format(
         title=f"A model from trainlib's `{recipe}` recipe" if recipe else "A model from trainlib",
         description=task.description + _versions(folder),
-        data=_data(values),
+        data=_data(values) + _passes(facts.get("epochs_done")),
         measures="\n".join(f"| `{name}` | {value} |" for name, value in shown.items()),
         settings="\n    ".join(settings or ["none"]),
         code=cleandoc(task.loading_code),
