@@ -372,17 +372,26 @@ def test_a_device_in_the_code_is_named_without_a_gpu(tmp_path):
         inspected(file)
 
 
-@pytest.mark.parametrize(
-    ("make", "doubt"),
-    [
-        (lambda: gpt(0.3), "random even in evaluation mode"),
-        (lambda: Recurrent(bidirectional=True), "sees later tokens"),
-        (lambda: gpt().bfloat16(), "rounds them back to bfloat16"),
-    ],
-)
-def test_a_silent_fault_gets_a_notice(make, doubt, tune, tmp_path, capsys):
-    tune(traced(make(), tmp_path), total_steps=1)
-    assert doubt in capsys.readouterr().out
+def test_dropout_that_cannot_be_switched_off_gets_a_notice(tune, tmp_path, capsys):
+    tune(traced(gpt(0.3), tmp_path), total_steps=1)
+    assert "random even in evaluation mode" in capsys.readouterr().out
+
+
+def test_a_model_that_sees_its_answers_is_refused(tune, tmp_path):
+    with pytest.raises(UserError, match="sees later tokens"):
+        tune(traced(Recurrent(bidirectional=True), tmp_path), total_steps=1)
+
+
+@pytest.mark.parametrize("file_format", FORMATS)
+@pytest.mark.parametrize(("lr", "dtype"), [(2e-6, torch.float32), (1e-2, torch.bfloat16)])
+def test_a_file_in_16_bits_is_widened_if_it_would_lose_its_tuning(
+    file_format, lr, dtype, tune, tmp_path
+):
+    file, run = save_with_code(gpt().bfloat16(), tmp_path / "theirs", file_format), tmp_path / "run"
+    tuned = tune(file, lr=lr, total_steps=5, eval_examples=10_000)["val_loss"]
+    assert plain(run / "export")(IDS).dtype == dtype
+    base, stored = first_val_loss(run), api.evaluate(run / "export")["val_loss"]
+    assert base - stored > 0.9 * (base - tuned) > 0
 
 
 def test_running_out_of_memory_in_torchscript_keeps_its_type(tmp_path):

@@ -82,25 +82,20 @@ def _vocabulary(model: ModelFile, length: int, tokens: int) -> int:
 # %% ../../../nbs/families/scripted/inspection.ipynb #db5be237
 @torch.no_grad()
 def _doubts(model: ModelFile, ids: Tensor, tokens: int) -> list[str]:
-    half, logits, doubts = ids.size(1) // 2, model(ids), []
+    half, logits = ids.size(1) // 2, model(ids)
     other_ending = torch.cat([ids[:, :half], (ids[:, half:] + 1) % tokens], 1)
     noise = 1e-3 * float(logits.abs().max())
     if not torch.allclose(model(ids), logits, atol=noise):
-        doubts.append(
+        return [
             "The model is random even in evaluation mode, so its held-out loss and its text will "
             "be worse than they need be. Call eval() before tracing or exporting it."
-        )
-    elif not torch.allclose(model(other_ending)[:, :half], logits[:, :half], atol=noise):
-        doubts.append(
-            "The model sees later tokens, so it can copy its answers and its loss means nothing. "
+        ]
+    if not torch.allclose(model(other_ending)[:, :half], logits[:, :half], atol=noise):
+        raise UserError(
+            f"{model.path.name} sees later tokens, so it would copy its answers and learn nothing. "
             "Save it again with a causal mask."
         )
-    if narrow := sorted(model.stored_dtypes.keys() & {"float16", "bfloat16"}):
-        doubts.append(
-            f"The weights train in float32, and the export rounds them back to {narrow[0]}. "
-            "To keep very small updates, save the model in float32."
-        )
-    return doubts
+    return []
 
 
 def _try_backward(model: ModelFile, ids: Tensor) -> int:

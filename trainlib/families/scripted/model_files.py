@@ -19,7 +19,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ...core.errors import UserError
+from ...core._shipping import keeps_tuning
+from ...core.errors import UserError, notice
 from ...core.weights import load_weights, weights_of
 from ...data.reading import existing
 
@@ -131,7 +132,34 @@ def _logits_in(output: Any) -> Any:
         return output.get("logits")
     return output[0] if isinstance(output, tuple | list) and output else output
 
+# %% ../../../nbs/families/scripted/model_files.ipynb #8037d6b9
+def _save_script(module: torch.jit.ScriptModule, extras: dict[str, Any], path: Path) -> None:
+    packed = io.BytesIO()
+    torch.jit.save(module, packed, _extra_files=extras)
+    with zipfile.ZipFile(packed) as whole, zipfile.ZipFile(path, "w") as stripped:
+        for entry in whole.infolist():
+            if not entry.filename.endswith(".debug_pkl"):
+                stripped.writestr(entry.filename, whole.read(entry), entry.compress_type)
+
+
+def _save_program(program: Any, extras: dict[str, Any], path: Path) -> None:
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
+    packed = io.BytesIO()
+    torch.export.save(program, packed, extra_files=extras)
+    path.write_bytes(packed.getbuffer())
+
 # %% ../../../nbs/families/scripted/model_files.ipynb #2c8e1d08
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+def _widen(module: nn.Module) -> None:
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.dtype in _NARROW:
+            tensor.data = tensor.data.float()
+
+
 class CallFailed(UserError):
     """A model file raised an error, or gave no logits, for token ids of some shape."""
 
@@ -160,9 +188,7 @@ class ModelFile(nn.Module):
             self.stored_dtypes[str(weight.dtype).removeprefix("torch.")] += weight.numel()
             if all_locked and weight.is_floating_point():  # as is usual before tracing
                 weight.requires_grad_(True)
-        for tensor in (*self.parameters(), *self.buffers()):
-            if tensor.dtype in (torch.float16, torch.bfloat16):
-                tensor.data = tensor.data.float()
+        _widen(self)
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -196,16 +222,18 @@ class ModelFile(nn.Module):
         return CallFailed(f"{self.path.name} fails on token ids {list(ids.shape)}: {cause}.")
 
     def save(self, path: Path) -> None:
-        """Write the present weights to `path`, in the format and the dtypes that they came in."""
-        (stored, extras), file = _open(self.path, torch.device("cpu")), io.BytesIO()
+        """Write the present weights to `path`, in the format that they came in."""
+        stored, extras = _open(self.path, torch.device("cpu"))
         module = stored.eval() if self.is_script else stored.module()
+        narrow = {weight.dtype for weight in module.parameters() if weight.dtype in _NARROW}
+        if not all(keeps_tuning(self.parameters(), dtype) for dtype in narrow):
+            notice("The export is in float32, since 16 bits would undo part of the tuning.")
+            _widen(module)
+            if not self.is_script:
+                _without_dtype_checks(stored.graph_module)
         load_weights(weights_of(module), weights_of(self.inner), self.path)
         with warnings.catch_warnings(action="ignore"):
-            if self.is_script:
-                torch.jit.save(stored, file, _extra_files=extras)
-            else:
-                torch.export.save(stored, file, extra_files=extras)
-        path.write_bytes(file.getbuffer())
+            (_save_script if self.is_script else _save_program)(stored, extras, path)
 
     def on(self, device: torch.device) -> Self:
         """This model on `device`. Use it in place of `to`, which leaves the constants behind."""
