@@ -1,13 +1,16 @@
-"""Exports in 16 bits, for transformers 4.57 and for llama.cpp."""
+"""What is shipped: in 16 bits, with no local path, for transformers 4.57 and for llama.cpp."""
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
 import time
+import zipfile
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 import gguf
@@ -15,16 +18,28 @@ import pytest
 import small
 import torch
 from safetensors.torch import load_file
-from test_published_chat import SKY, save_base, tune
-from tokenizers import Regex, pre_tokenizers
+from test_chat_templates import TOOLS
+from test_published_chat import HEADER, SKY, save_base, tune
+from tokenizers import AddedToken, Regex, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import trainlib
 from trainlib import api
 from trainlib._gguf import _RULES
+from trainlib.core.cards import write_card
 from trainlib.core.errors import UserError
+from trainlib.core.files import read_json, write_json
+from trainlib.core.reporting import read_log
 from trainlib.data.tokenizers import train_tokenizer
+from trainlib.families.flow.unet import load_part
 
 AWKWARD = "It's  3.14159 or 2024\n\n\tкто-то 删除 🙂 I'LL   x=y;\r\n  end "
+
+
+def on_card(run, name):
+    card = (run / "export/README.md").read_text("utf-8")
+    found = re.search(rf"\| `{name}` \| (.*) \|", card)
+    return found and found[1]
 
 
 @pytest.mark.parametrize("name", ["gpt", "chat", "seq2seq", "tts", "voice", "flow"])
@@ -35,9 +50,180 @@ def test_an_export_in_bf16_is_half_the_size_and_still_works(name, own, tmp_path)
     size = file.stat().st_size
     api.export(run, dtype="bf16")
     assert {w.dtype for w in load_file(file).values() if w.is_floating_point()} == {torch.bfloat16}
-    assert file.stat().st_size < 0.6 * size and "bf16" in (run / "export/README.md").read_text()
-    assert api.evaluate(run / "export")["val_loss"] == pytest.approx(before, rel=0.02)
+    assert file.stat().st_size < 0.6 * size and on_card(run, "stored as") == "bf16"
+    after = api.evaluate(run / "export")["val_loss"]
+    assert after == pytest.approx(before, rel=0.02) and on_card(run, "val_loss") == f"{after:.4g}"
     assert small.generate(name, run, small.out_for(name, tmp_path)) == 0
+
+
+def tuned_from_bf16(folder, **fields):
+    """A chat run on a base whose weights are all bf16 numbers, as those of most bases are."""
+    model = save_base(folder / "base", train_tokenizer([""], 259))
+    model.bfloat16().save_pretrained(folder / "base")
+    tune(folder, SKY, **fields)
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def lightly_tuned(tmp_path_factory):
+    return tuned_from_bf16(tmp_path_factory.mktemp("light"), lr=1e-4)
+
+
+@pytest.mark.parametrize("has_data", [True, False])
+def test_rounding_that_would_lose_the_tuning_is_refused(has_data, tmp_path):
+    run = tuned_from_bf16(tmp_path, lr=1e-4)
+    before = small.contents(run)
+    if not has_data:
+        (tmp_path / "a.jsonl").unlink()
+    with pytest.raises(UserError, match=r"bf16 would undo \d+%.* or fp16.*export/adapter"):
+        api.export(run, dtype="bf16")
+    assert small.contents(run) == before
+
+
+def test_the_type_that_a_refusal_names_keeps_the_tuning(lightly_tuned, tmp_path):
+    run = shutil.copytree(lightly_tuned, tmp_path / "run")
+    base, *_, tuned = read_log(run / "eval_log.csv")["val_loss"]
+    stored = api.evaluate(api.export(run, dtype="fp16"))["val_loss"]
+    assert base - stored > 0.8 * (base - tuned) > 0
+
+
+def test_a_gguf_file_keeps_light_tuning_or_is_refused(lightly_tuned, tmp_path):
+    for source in (lightly_tuned, lightly_tuned / "export"):
+        with pytest.raises(UserError, match="bf16 would undo"):
+            api.export(source, gguf=tmp_path / "a.gguf", dtype="bf16")
+    assert not list(tmp_path.iterdir())
+    reader = gguf.GGUFReader(api.export(lightly_tuned, gguf=tmp_path / "a.gguf"))
+    assert {tensor.tensor_type.name for tensor in reader.tensors} == {"F32"}
+
+
+def test_the_card_of_a_rounded_export_has_its_own_measures(tmp_path):
+    run = tuned_from_bf16(tmp_path)
+    summary, whole = read_json(run / "summary.json"), on_card(run, "val_perplexity")
+    rounded = api.evaluate(api.export(run, dtype="bf16"))["val_perplexity"]
+    assert on_card(run, "val_perplexity") == f"{rounded:.4g}" != whole
+    api.export(run)
+    assert on_card(run, "val_perplexity") == whole and read_json(run / "summary.json") == summary
+    (tmp_path / "a.jsonl").unlink()
+    api.export(run, dtype="bf16")
+    assert on_card(run, "val_loss") is None
+
+
+def test_a_gguf_file_is_made_from_the_checkpoint(gpt_run, tmp_path):
+    run = shutil.copytree(gpt_run, tmp_path / "run")
+    exact = load_file(run / "export/model.safetensors")["model.embed_tokens.weight"]
+    rounded = small.contents(api.export(run, dtype="bf16"))
+    for dtype in ("fp32", None):
+        reader = gguf.GGUFReader(api.export(run, gguf=tmp_path / f"{dtype}.gguf", dtype=dtype))
+        [table] = [tensor for tensor in reader.tensors if tensor.name == "token_embd.weight"]
+        assert torch.equal(torch.tensor(table.data), exact)
+    assert small.contents(run / "export") == rounded
+
+
+def test_a_unets_fp16_variant_is_left_out_if_it_has_lost_the_tuning(trained, tmp_path):
+    from diffusers import UNet2DConditionModel
+
+    data, run = trained("flow")
+    base = shutil.copytree(run / "export", tmp_path / "base")
+    assert list(base.glob("unet/*fp16*"))
+    load_part(UNet2DConditionModel, base, "unet").half().save_pretrained(base / "unet")
+    small.train("flow", tmp_path / "run", data_path=data, base_model=base, use_lora=True, lr=1e-7)
+    assert not list(tmp_path.glob("run/export/unet/*fp16*"))
+    with pytest.raises(UserError, match=r"fp16 would undo.*export/lora"):
+        api.export(tmp_path / "run", dtype="fp16")
+
+
+@pytest.mark.parametrize(
+    ("epochs", "words"),
+    [(0.12, "0.12 of one pass, so some"), (1.0, "1 pass over"), (2.504, "2.5 passes over")],
+)
+def test_the_card_gives_the_passes_made(epochs, words, tmp_path):
+    task = trainlib.Supervised(torch.nn.Linear(2, 2), torch.nn.MSELoss())
+    write_card(tmp_path, task, trainlib.TrainConfig(), {"step": 3, "epochs_done": epochs})
+    assert f"The run made {words}" in (tmp_path / "README.md").read_text()
+
+
+def test_a_run_that_diverged_is_used_only_by_naming_a_checkpoint(gpt_run, tmp_path):
+    run = shutil.copytree(gpt_run, tmp_path / "run", ignore=shutil.ignore_patterns("export"))
+    write_json(run / "summary.json", read_json(run / "summary.json") | {"diverged": True})
+    for use in (api.export, api.generate, api.load, api.evaluate):
+        with pytest.raises(UserError, match=r"diverged.*--checkpoint best"):
+            use(run)
+    with pytest.raises(UserError, match="diverged"):
+        api.export(run, gguf=tmp_path / "a.gguf")
+    assert not (run / "export").exists()
+    api.export(run, checkpoint="best")
+    assert api.generate(run, "KING", max_new_tokens=2).startswith("KING")
+
+
+def test_a_copied_run_uses_this_machines_cache(play, tmp_path):
+    small.train("gpt", tmp_path / "run", data_path=play, cache_dir=tmp_path / "theirs")
+    shutil.rmtree(tmp_path / "theirs")
+    assert api.evaluate(tmp_path / "run")["examples"] > 0
+    assert on_card(api.export(tmp_path / "run", checkpoint=2, dtype="bf16").parent, "val_loss")
+    assert not (tmp_path / "theirs").exists()
+
+
+def naming_a_folder(export, *folders):
+    """The files of an export, and those in its archives, that name any of these folders."""
+    files = small.contents(export)
+    for name in [name for name in files if zipfile.is_zipfile(export / name)]:
+        with zipfile.ZipFile(export / name) as archive:
+            files |= {f"{name}/{part}": archive.read(part) for part in archive.namelist()}
+    installed = [Path(module.__file__).parents[1] for module in (trainlib, torch)]
+    folders = [*folders, *installed, os.environ["TRAINLIB_CACHE"]]
+    spellings = [spell(str(folder)) for folder in folders for spell in (str, as_in_json)]
+    assert len(files) > 1
+    return [name for name, data in files.items() if any(s.encode() in data for s in spellings)]
+
+
+def as_in_json(text):
+    return json.dumps(text)[1:-1]
+
+
+@pytest.mark.parametrize("name", small.RECIPES)
+def test_no_export_names_a_folder_of_the_machine(name, trained, tmp_path, tmp_path_factory):
+    data, base = trained(name)
+    parts = {"vae_path": base / "export/vae", "text_encoder_path": base / "export/text_encoder"}
+    parts |= {"tokenizer_path": base / "export/tokenizer", "use_lora": True}
+    paths = {"data_path": data, "val_path": data, "base_model": base, "cache_dir": tmp_path / "c"}
+    small.train(name, tmp_path / "run", total_steps=1, **paths | (parts if name == "flow" else {}))
+    if name in ("gpt", "chat"):
+        shutil.move(api.export(tmp_path / "run", gguf=tmp_path / "a.gguf"), tmp_path / "run/export")
+    for run in (base, tmp_path / "run"):
+        assert naming_a_folder(run / "export", tmp_path_factory.getbasetemp()) == []
+
+
+@pytest.mark.parametrize("file_format", ["traced", "exported"])
+def test_no_kind_of_model_file_names_a_folder(file_format, play, tmp_path):
+    small.train("scripted", tmp_path, data_path=play, file_format=file_format, total_steps=1)
+    assert naming_a_folder(tmp_path / "export", tmp_path, play.parent) == []
+
+
+@pytest.mark.parametrize("relative", [False, True])
+def test_an_export_of_fit_names_no_folder(relative, tmp_path, monkeypatch):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    monkeypatch.chdir(tmp_path)
+    place = Path("clients/acme") if relative else tmp_path / "clients/acme"
+    save_base(place, train_tokenizer([""], 259))
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(place), LoraConfig())
+    task = trainlib.Supervised(model, tokenizer=AutoTokenizer.from_pretrained(place))
+    rows = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 4
+    trainlib.fit(task, trainlib.TrainConfig(save_dir="run", device="cpu", progress=False), rows)
+    assert naming_a_folder(tmp_path / "run/export", tmp_path, place) == []
+    again = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(place), "run/export", torch_device="cpu"
+    )
+    ids = torch.arange(4)[None]
+    torch.testing.assert_close(again(ids).logits, model(ids).logits)
+
+
+def test_an_adapter_keeps_the_hub_name_of_its_base(tmp_path):
+    settings = {"base_model_name_or_path": "owner/name"}
+    write_json(tmp_path / "adapter_config.json", settings)
+    task = trainlib.Supervised(torch.nn.Linear(2, 2), torch.nn.MSELoss())
+    write_card(tmp_path, task, trainlib.TrainConfig(), {})
+    assert read_json(tmp_path / "adapter_config.json") == settings
 
 
 def test_what_cannot_be_shipped_so_is_refused(trained, tmp_path):
@@ -62,6 +248,67 @@ def test_a_gguf_file_has_every_weight_and_the_tokenizer(gpt_run, tmp_path):
     assert {tensor.tensor_type.name for tensor in reader.tensors} == {"BF16", "F32"}
     assert reader.fields["tokenizer.ggml.pre"].contents() == "gpt-2"
     assert len(reader.fields["tokenizer.ggml.tokens"].contents()) == 320
+
+
+def gguf_of(folder, tokenizer, kind="llama", **sizes):
+    """The GGUF file of a chat run on a tiny base."""
+    save_base(folder / "base", tokenizer, kind, **sizes)
+    tune(folder, SKY, total_steps=1)
+    return api.export(folder / "run", gguf=folder / "a.gguf")
+
+
+def with_stops(count):
+    """A tokenizer, and the ids of so many stop tokens. The first is its own end token."""
+    tokenizer = train_tokenizer([""], 259)
+    names = [f"[STOP{n}]" for n in range(2, count + 1)]
+    tokenizer.add_tokens(names, special_tokens=True)
+    return tokenizer, tokenizer.convert_tokens_to_ids(["<|end|>", *names])
+
+
+def adding(tokenizer, form):
+    """Have the tokenizer put markers around every text."""
+    markers = [(name, tokenizer.vocab[name]) for name in form.split() if name != "$A"]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        form, special_tokens=markers
+    )
+
+
+def test_a_gguf_file_has_all_stops_and_templates_and_the_converters_token_types(tmp_path):
+    tokenizer, stops = with_stops(4)
+    tokenizer.add_tokens(["<|tool|>", "zork"])
+    tokenizer.chat_template = {"default": HEADER, "tool_use": "{{ tools }}" + HEADER}
+    fields = gguf.GGUFReader(gguf_of(tmp_path, tokenizer, eos_token_id=stops)).fields
+    keys = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom", "fim_pad")]
+    assert [fields[key].contents() for key in keys if key in fields] == stops
+    assert fields["tokenizer.chat_template"].contents() == HEADER
+    assert fields["tokenizer.chat_template.tool_use"].contents() == "{{ tools }}" + HEADER
+    types = fields["tokenizer.ggml.token_type"].contents()[-2:]
+    assert types == [gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED]
+
+
+@pytest.mark.parametrize(
+    ("case", "named"),
+    [
+        ("lstrip", "'zork' has lstrip"),
+        ("rstrip", "'zork' has rstrip"),
+        ("single_word", "'zork' has single_word"),
+        ("stops", r"\[STOP7\]"),
+        ("markers", r"adds.*<\|user\|>"),
+        ("ignore_merges", "ignore_merges"),
+        ("attention_bias", "attention_bias"),
+    ],
+)
+def test_what_gguf_cannot_hold_is_refused_by_name(case, named, tmp_path):
+    tokenizer, stops = with_stops(7 if case == "stops" else 1)
+    flags = {flag: flag == case for flag in ("lstrip", "rstrip", "single_word")}
+    tokenizer.add_tokens([AddedToken("zork", **flags)])
+    tokenizer.backend_tokenizer.model.ignore_merges = case == "ignore_merges"
+    if case == "markers":
+        adding(tokenizer, "$A <|user|>")
+    with pytest.raises(UserError, match=named):
+        bias = case == "attention_bias"
+        gguf_of(tmp_path, tokenizer, "qwen3", eos_token_id=stops, attention_bias=bias)
+    assert not list(tmp_path.glob("*gguf*"))
 
 
 LLAMA_3 = {
@@ -99,6 +346,7 @@ def make_run(case, folder, play):
             pre_tokenizers.ByteLevel(False, use_regex=False),
         ]
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        tokenizer.backend_tokenizer.model.ignore_merges = case == "llama"
         rope = LLAMA_3 if case == "llama" else {"rope_type": "default", "rope_theta": 1e6}
         model = save_base(
             folder / "base",
@@ -107,7 +355,11 @@ def make_run(case, folder, play):
             num_attention_heads=4,
             head_dim=16,
             rope_parameters=rope,
+            attention_bias=case == "llama",
         )
+        for name, weight in model.named_parameters():
+            if name.endswith("bias"):
+                torch.nn.init.normal_(weight)
         # llama.cpp's server refuses to send broken UTF-8, which random weights would write.
         broken = [not tokenizer.decode(n).isascii() for n in range(len(tokenizer))]
         model.lm_head.weight.data[torch.tensor(broken)] = 0
@@ -140,8 +392,33 @@ def llama_server(file):
         server.kill()
 
 
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-server"), reason="needs llama.cpp, as from conda-forge"
+)
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp, as from conda-forge")
+@needs_llama_cpp
+def test_llama_cpp_has_the_added_tokens_the_stops_and_the_template_for_tools(tmp_path):
+    tokenizer, stops = with_stops(6)
+    tokenizer.add_tokens(["<|tool|>", "zork", "[L]"])
+    tools = "{% for tool in tools or [] %}<|tool|>{{ tool.function.name }}{% endfor %}"
+    tokenizer.chat_template = {"default": HEADER, "tool_use": tools + HEADER}
+    adding(tokenizer, "<|user|> $A <|end|>")
+    with llama_server(gguf_of(tmp_path, tokenizer, eos_token_id=stops)) as ask:
+        text = "a [L] b zorks <|tool|>[STOP4] " + AWKWARD
+        assert ask("tokenize", content=text, add_special=True)["tokens"] == tokenizer.encode(text)
+        for token in (*stops, tokenizer.vocab["<|tool|>"]):
+            forced = {"logit_bias": [[token, 1000]], "temperature": 0}
+            answer = ask("completion", prompt="a", n_predict=3, **forced)
+            assert answer["stop_type"] == ("eos" if token in stops else "limit")
+            assert answer["content"] == ""
+        asked = {"messages": [{"role": "user", "content": "Rain?"}], "tools": TOOLS}
+        assert "<|tool|>weather" in ask("apply-template", **asked)["prompt"]
+
+
+@pytest.mark.slow
+@needs_llama_cpp
 @pytest.mark.parametrize("case", ["moe", "dense", "llama", "qwen3", "smollm"])
 def test_llama_cpp_gives_the_same_tokens_and_the_same_continuation(case, tmp_path, play):
     export = make_run(case, tmp_path, play) / "export"

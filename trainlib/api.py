@@ -200,12 +200,13 @@ def export(
 ) -> Path:
     """Write a run's export/ from checkpoint `best`, `last` or a step, and return that folder.
 
-    `dtype` is fp32, bf16 or fp16. With `gguf`, that file is written for llama.cpp and returned.
+    `dtype` is fp32, bf16 or fp16, and is refused if it would undo the tuning.
+    With `gguf`, that file is written for llama.cpp and returned.
     """
     from trainlib._outputs import Guard
     from trainlib.core.config import coerce
     from trainlib.core.files import _expanded
-    from trainlib.core.recipe import export_run, exported
+    from trainlib.core.recipe import export_run
 
     (kind, run), dtype = (
         _recipe_of(run),
@@ -215,14 +216,13 @@ def export(
         raise UserError(f"{run} is already an export. Give its run, or ask for a gguf file.")
     if not gguf:
         return export_run(kind, run, checkpoint, device, dtype)
-    from trainlib._gguf import check_gguf, write_gguf
+    from trainlib._gguf import export_gguf
 
-    check_gguf(kind.config_class.recipe, file := _expanded(gguf))
+    file = _expanded(gguf)
     with Guard([run], overwrite=overwrite).writing(file) as draft:
+        export_gguf(kind, run, checkpoint, device, dtype, draft)
         if checkpoint is not None:
             export_run(kind, run, checkpoint, device, dtype)
-        with exported(kind, run, device) as folder:
-            write_gguf(folder, draft, dtype)
     return file
 
 # %% ../nbs/api.ipynb #check
