@@ -189,9 +189,7 @@ def test_a_hub_name_is_read_from_the_hubs_cache(tmp_path, monkeypatch):
 
 def test_common_voice_trains_on_no_rejected_or_test_clip(tmp_path):
     common_voice(tmp_path)
-    counts = api.preview(
-        "tts", "smoke", tmp_path / ".out", data_path=tmp_path, data_split="validated"
-    )
+    counts = api.preview("tts", "smoke", data_path=tmp_path, data_split="validated")
     assert (counts["train"], counts["held_out"], counts["in_both"]) == (6, 2, 0)
     for split in ("train", "dev", "test"):
         (tmp_path / f"{split}.tsv").unlink()
