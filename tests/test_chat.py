@@ -295,6 +295,21 @@ def test_a_changed_or_incomplete_base_is_refused(data, tmp_path):
         train(data, tmp_path / "other", base_model=base)
 
 
+def test_a_run_keeps_to_the_commit_of_a_hub_base(data, tmp_path, monkeypatch):
+    def publish(commit, kind):
+        make_base(repository / "snapshots" / commit, kind)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    repository = tmp_path / "hub/models--owner--base"
+    publish("a" * 40, "llama")
+    summary = train(data, tmp_path / "run", base_model="owner/base")
+    publish("b" * 40, "gpt2")
+    assert api.evaluate(tmp_path / "run")["val_loss"] == pytest.approx(summary["val_loss"])
+
+
 def test_a_tokenizer_larger_than_the_model_is_refused(data, tmp_path):
     base = make_base(tmp_path / "base")
     tokenizer = AutoTokenizer.from_pretrained(base)

@@ -5,6 +5,7 @@ __all__ = ['ChatConfig', 'ChatRecipe']
 
 # %% ../../nbs/recipes/chat.ipynb #c6a63ad8
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,6 +20,7 @@ from ..core.errors import UserError, notice
 from ..core.files import read_json, write_json
 from ..core.hardware import is_modern_gpu, pick_device
 from ..core.losses import IGNORE, Loss, token_loss
+from ..core.passes import recomputing
 from ..core.presets import epochs_within
 from ..core.recipe import Recipe, _label
 from ..core.samplers import Indices
@@ -47,7 +49,7 @@ from trainlib.families.chat.causal import (
     save_merged,
 )
 from ..families.chat.chat_format import ChatFormat
-from ..families.chat.conversations import Conversations
+from ..families.chat.conversations import PASS_TOKENS, Conversations
 from trainlib.families.chat.dora import (
     TARGETS,
     AdaptedLinear,
@@ -56,7 +58,7 @@ from trainlib.families.chat.dora import (
     save_for_peft,
     shared_parts,
 )
-from ..families.chat.prepare import DEFAULT_BASE, _save_base, find_base
+from ..families.chat.prepare import DEFAULT_BASE, _save_base, base_commit, find_base
 from ..models.sampling import Sampling
 
 # %% ../../nbs/recipes/chat.ipynb #b8db692e
@@ -89,6 +91,7 @@ _COMMANDS: dict[str, dict[str, Any]] = {
     "smoke": {"max_examples": 200},
     "cpu": {
         "batch_size": 8,
+        "micro_batch_size": 8,  # they are short, and share their opening
         "total_steps": 230,
         "lr": 1.5e-3,
         "eval_every": 115,
@@ -169,12 +172,13 @@ def _prompt(chat: ChatFormat, text: str, system: str | None = None) -> list[int]
     return chat._prompt([*opening(system), {"role": "user", "content": tidy(text, USUAL)}])
 
 # %% ../../nbs/recipes/chat.ipynb #a5421f54
-def _load_base(config: ChatConfig, base: str) -> Any:
+def _load_base(config: ChatConfig, assets: Path, base: str) -> Any:
     device = pick_device(config.device)
     bf16 = is_modern_gpu(device) and config.precision in ("auto", "native", "bf16")
+    bf16 = bf16 and not config.full_finetune
+    model = _load_for(base, device, bf16, config.load_in_4bit, base_commit(assets))
     # Sharding takes a model to the device block by block, and leaves only a slice of each.
-    load = _load_for if config.fsdp else load_causal
-    return load(base, device, bf16 and not config.full_finetune, config.load_in_4bit)
+    return model if config.fsdp else model.to(device)
 
 
 def _check_embeddings(model: Any, chat: ChatFormat) -> None:
@@ -187,7 +191,7 @@ def _check_embeddings(model: Any, chat: ChatFormat) -> None:
 
 
 def _settle_markers(config: ChatConfig, chat: ChatFormat, assets: Path) -> None:
-    model = _load_base(config, find_base(assets))
+    model = _load_base(config, assets, find_base(assets))
     _check_embeddings(model, chat)
     if never_ends(model, chat):
         write_json(assets / "markers.json", {"end": chat.markers[chat.end]})
@@ -224,7 +228,7 @@ class ChatRecipe(Recipe[ChatConfig]):
     def __init__(self, config: ChatConfig, assets: Path) -> None:
         super().__init__(config, assets)
         self.base, self.chat = find_base(assets), format_for(load_tokenizer(assets), config._began)
-        self.model = _load_base(config, self.base)
+        self.model = _load_base(config, assets, self.base)
         if self.model.config.model_type.startswith("gemma3"):
             self.fp16_problem = "Gemma 3's activations overflow fp16"
         _check_embeddings(self.model, self.chat)
@@ -261,6 +265,14 @@ class ChatRecipe(Recipe[ChatConfig]):
         return [part for block in self.blocks() for part in shared_parts(block)]
 
     def loss(self, batch: Batch) -> Loss:
+        # A row cannot be cut into micro-batches, so a long one keeps only each block's input.
+        inputs = batch["inputs"]
+        is_long = inputs.size(1) > PASS_TOKENS and not inputs.is_cuda and torch.is_grad_enabled()
+        recomputes = is_long and not self.config.gradient_checkpointing
+        with recomputing(self.blocks()) if recomputes else nullcontext():
+            return self._loss(batch)
+
+    def _loss(self, batch: Batch) -> Loss:
         if "positions" in batch:
             return Loss(packed_loss(self.model, batch))
         labels, weight = batch["labels"], batch["weight"]

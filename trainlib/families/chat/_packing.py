@@ -56,6 +56,9 @@ class Packs(Examples):
     def __len__(self) -> int:
         return len(self._targets)
 
+    def _at_once(self, bucket: int) -> int:
+        return self.talks._at_once(self.width)
+
     def targets(self, rows: Rows) -> int:
         return int(self._targets[rows.indices].sum())
 

@@ -26,13 +26,13 @@ from .dora import merged_weights, standing_still
 from ...models.sampling import Sampling
 
 # %% ../../../nbs/families/chat/causal.ipynb #6d26e61c
-def causal_config(name: str | Path) -> Any:
+def causal_config(name: str | Path, commit: str | None = None) -> Any:
     """The transformers config of a model that can be fine-tuned to predict the next token."""
     from transformers import AutoConfig
 
     if _expanded(name).is_file():
         raise UserError(f"{name} is a file. Give a run, a model's folder or a Hub name.")
-    config = pretrained(AutoConfig, name)
+    config = pretrained(AutoConfig, name, revision=commit)
     if config.is_encoder_decoder or "MaskedLM" in str(config.architectures):
         raise UserError(f"{name} is no causal language model. For encoder-decoders, use seq2seq.")
     if getattr(config, "quantization_config", None):
@@ -47,13 +47,19 @@ def load_causal(
     return _load_for(name, device, allow_bf16, four_bit).to(device)
 
 
-def _load_for(name: str | Path, device: torch.device, allow_bf16: bool, four_bit: bool) -> Any:
+def _load_for(
+    name: str | Path,
+    device: torch.device,
+    allow_bf16: bool,
+    four_bit: bool,
+    commit: str | None = None,
+) -> Any:
     """A model that is ready for `device`, but still on the CPU unless it is in four bits."""
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    config = causal_config(name)
+    config = causal_config(name, commit)
     dtype = torch.bfloat16 if allow_bf16 and config.dtype == torch.bfloat16 else torch.float32
-    options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
+    options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True, "revision": commit}
     if four_bit:
         import_bitsandbytes()
         options["device_map"] = {"": device}

@@ -218,6 +218,9 @@ class Pairs(Examples):
     def buckets(self) -> Indices:
         return self._buckets
 
+    def _at_once(self, bucket: int) -> int:
+        return max(8192 // sum(self.widths[bucket]), 1)  # so many tokens, on both sides together
+
     def targets(self, rows: Rows) -> int:
         return int(self.lengths[rows.indices, 1].sum())
 
