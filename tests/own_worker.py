@@ -66,7 +66,33 @@ class OwnLoss(nn.Module):
         return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
 
 
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.t = nn.Parameter(torch.ones(()))
+
+    def forward(self, outputs, targets):
+        return nn.functional.cross_entropy(outputs / self.t, targets)
+
+
+class Thawing(Supervised):
+    """Its first layer trains from update 3 on, and its last until update 5."""
+
+    def __init__(self, *middle):
+        super().__init__(network(*middle), nn.CrossEntropyLoss())
+        self.model[0].requires_grad_(False)
+
+    def after_update(self, step, sums, updater):
+        if step == 2:
+            self.model[0].requires_grad_(True)
+        if step == 5:
+            self.model[-1].requires_grad_(False)
+
+
 RUNS = {
+    "tempered": lambda at: run(at, Supervised(network(), Tempered())),
+    "thawing": lambda at: run(at, Thawing(), micro_batch_size=2),
+    "thawing sharded": lambda at: run(at, Thawing(), fsdp=True, ema_decay=0.9),
     "weighted": lambda at: run(at, classifier(), num_workers=1, micro_batch_size=2),
     "own loss": lambda at: run(at, Supervised(OwnLoss(), metrics=[f1])),
     "sharded": lambda at: run(at, Supervised(OwnLoss(), metrics=[f1]), fsdp=True, patience=9),

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -18,16 +19,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from own_worker import Augmented, OwnLoss, classifier, f1, network, run
+from own_worker import Augmented, OwnLoss, Tempered, classifier, f1, network, run
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from toy import TORCHRUN, At, Tagger, examples, flat, train
 
-from trainlib import Loss, Supervised, Tensors
+from trainlib import Loss, Supervised, Tensors, TrainConfig, fit
 from trainlib.core._datasets import as_examples
 from trainlib.core.errors import Stopped, UserError
-from trainlib.core.files import read_json
+from trainlib.core.files import read_json, write_json
 from trainlib.core.reporting import Reporter, read_log
 from trainlib.core.samplers import Rows
 
@@ -183,14 +185,112 @@ def test_a_signal_to_every_process_saves_and_ends_even_a_stuck_worker(tmp_path, 
     assert not multiprocessing.active_children()
 
 
+class Seeking:
+    """Opens its file on first use, and keeps it open."""
+
+    def __init__(self, path):
+        self.path, self.file = path, None
+
+    def __len__(self):
+        return self.path.stat().st_size // 16
+
+    def __getitem__(self, index):
+        self.file = self.file or self.path.open("rb", buffering=0)
+        self.file.seek(16 * index)
+        time.sleep(1e-4)  # time for another process to move a shared position
+        point = torch.frombuffer(bytearray(self.file.read(16).ljust(16)), dtype=torch.float32)
+        return point, int(point[0] > 0)
+
+
+@forks
+def test_workers_share_no_position_in_a_file(tmp_path):
+    (file := tmp_path / "rows").write_bytes(torch.randn(120, 4).numpy().tobytes())
+    used, fresh = Seeking(file), Seeking(file)
+    for name, data, workers in [("alone", used, 0), ("fresh", fresh, 2), ("used", used, 2)]:
+        run(tmp_path / name, classifier(), data, data, num_workers=workers, total_steps=12)
+        assert logs(tmp_path / name) == logs(tmp_path / "alone")
+    used.file.close(), fresh.file.close()
+
+
+def stacked(items):
+    return torch.utils.data.default_collate(items)
+
+
+def with_neighbour(items):
+    inputs, labels = stacked(items)
+    return [(part + part.roll(1, 0)) / 2 for part in (inputs, F.one_hot(labels, 3).float())]
+
+
+def sometimes_pasting(items):
+    inputs, labels = stacked(items)
+    if random.random() < 0.3:
+        inputs[:, :2] = inputs[torch.randperm(len(items)), :2]
+    return inputs, labels
+
+
+def pairs(count=30):
+    points = torch.randn(count, 4, generator=torch.Generator().manual_seed(0))
+    return [(point, int(point[:3].argmax())) for point in points]
+
+
+@pytest.mark.parametrize("collate", [with_neighbour, sometimes_pasting])
+def test_a_collate_function_that_mixes_never_serves_the_hold_out(tmp_path, collate):
+    task, data = Supervised(network(), nn.CrossEntropyLoss()), pairs()
+    config = TrainConfig(save_dir=tmp_path / "run", total_steps=3, device="cpu", progress=False)
+    with pytest.raises(UserError, match="val_collate_fn"):
+        fit(task, config, data, data, collate_fn=collate)
+    summary = fit(task, config, data, data, collate_fn=collate, val_collate_fn=stacked)
+    inputs, labels = stacked(data)
+    assert summary["val_loss"] == pytest.approx(F.cross_entropy(task.model(inputs), labels).item())
+    assert run(tmp_path / "no val", task, data, collate_fn=collate)["step"] == 7
+
+
+def test_a_stored_run_that_mixed_its_hold_out_continues_on_the_plain_one(tmp_path, capsys):
+    def train(reporters, val_collate_fn):
+        config = TrainConfig(save_dir=tmp_path, total_steps=4, device="cpu", progress=False)
+        collates = {"collate_fn": with_neighbour, "val_collate_fn": val_collate_fn}
+        return fit(classifier(), config, pairs(), pairs(), reporters, **collates)
+
+    def classifier():
+        return Supervised(network(), nn.CrossEntropyLoss())
+
+    with pytest.raises(Stopped):
+        train([At(2)], with_neighbour)
+    with pytest.raises(UserError, match="is not what"):
+        train([], stacked)
+    older = read_json(tmp_path / "config.json") | {"format_version": 3, "began": 3, "outline": {}}
+    write_json(tmp_path / "config.json", older)
+    assert train([], stacked)["total_steps"] == 4
+    assert "as val_collate_fn gives them" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x / 255,
+        lambda x: (x - x.mean(0)) / x.std(0),
+        lambda x: x * (torch.rand_like(x) > 0.3) + torch.randn_like(x),
+        lambda x: x + torch.tensor(np.random.default_rng().normal(size=x.shape)).float(),
+    ],
+)
+def test_a_collate_function_that_pads_scales_or_masks_serves_the_hold_out(tmp_path, change):
+    def collate(items):
+        items = sorted(items, key=lambda item: -len(item[0]))
+        inputs = torch.stack([F.pad(point, (0, 4 - len(point))) for point, _ in items])
+        return change(inputs), torch.tensor([label for _, label in items])
+
+    data = [(point[: 1 + n % 4], label) for n, (point, label) in enumerate(pairs())]
+    assert run(tmp_path, classifier(), data, data, collate_fn=collate)["val_loss"] > 0
+
+
 def test_other_data_is_noticed_and_rounding_is_not(tmp_path):
-    run(tmp_path, classifier(), Augmented())
+    run(tmp_path, classifier(), Augmented(), batch_size=7)
     for other in (Augmented(22), Augmented(seed=5)):
         with pytest.raises(UserError, match="is not what"):
-            run(tmp_path, classifier(), other)
+            run(tmp_path, classifier(), other, batch_size=7)
     nearly = Augmented()
     nearly.points *= 1 + 2e-7
-    assert run(tmp_path, classifier(), nearly)["step"] == 7
+    assert run(tmp_path, classifier(), nearly, batch_size=7)["step"] == 7
     labels = [torch.zeros(999).long() for _ in range(2)]
     labels[1][1] = 1
     assert len({as_examples(TensorDataset(y), None).fingerprint for y in labels}) == 2
@@ -278,6 +378,17 @@ _random = torch.Generator().manual_seed(0)
 CLASSES, WEIGHT = torch.randint(3, (11, 5), generator=_random), torch.tensor([1.0, 2.0, 5.0])
 SPARSE = CLASSES.masked_fill(torch.arange(5) >= torch.arange(11)[:, None] % 6, -100)
 SHARES = torch.rand(11, 3, 5, generator=_random).softmax(1)
+
+
+def flattening(outputs, targets, reduction="mean"):
+    return F.cross_entropy(outputs.mT.flatten(0, 1), targets.flatten(), WEIGHT, reduction=reduction)
+
+
+def masking_by_hand(outputs, targets):
+    each, counted = F.cross_entropy(outputs, targets.clamp_min(0), reduction="none"), targets >= 0
+    return (each * counted).sum() / counted.sum()
+
+
 CRITERIA = {
     "smoothed": (nn.CrossEntropyLoss(label_smoothing=0.1), SPARSE),
     "weighted": (nn.CrossEntropyLoss(WEIGHT, label_smoothing=0.1), SPARSE),
@@ -292,6 +403,15 @@ CRITERIA = {
     "own mean": (Focal(lambda each, counted: each.mean()), SPARSE),
     "own masked mean": (Focal(lambda each, counted: each.sum() / counted.sum()), SPARSE),
     "own sum": (Focal(lambda each, counted: each.sum()), SPARSE),
+    "function": (F.cross_entropy, SPARSE),
+    "summing function": (partial(F.mse_loss, reduction="sum"), SHARES),
+    "open-ended": (lambda outputs, targets, **_: F.mse_loss(outputs, targets), SHARES),
+    "weighted function": (partial(F.cross_entropy, weight=WEIGHT), SPARSE),
+    "ignoring function": (partial(F.cross_entropy, weight=WEIGHT, ignore_index=1), CLASSES),
+    "flattening": (flattening, SPARSE),
+    "shifting": (lambda o, t: F.cross_entropy(o[..., :-1], t[:, 1:], WEIGHT), SPARSE),
+    "weighted terms": (lambda o, t: F.cross_entropy(o, t, WEIGHT, reduction="none").mean(), SPARSE),
+    "masking by hand": (masking_by_hand, SPARSE),
     "lambda": (lambda outputs, targets: (outputs - targets).abs().mean(), SHARES),
 }
 
@@ -319,15 +439,51 @@ def test_fillers_count_for_nothing(name):
     assert task._terms(filled) == task._terms(real)
 
 
-def test_a_plain_function_counts_each_example_the_same(tmp_path):
-    model, inputs = tagging()
+def test_class_weights_within_a_models_own_loss_are_counted(tmp_path):
+    class Weighted(OwnLoss):
+        def forward(self, points, labels):
+            return F.cross_entropy(self.layers(points), labels, WEIGHT)
 
-    def loss_of(model):
-        each = F.cross_entropy(model(inputs), SPARSE, reduction="none")
-        return (each.sum(1) / (SPARSE != -100).sum(1).clamp_min(1)).mean()
+    points, labels = tagging()[1][:, 0, :4], CLASSES[:, 0]
+    data = TensorDataset(points, labels)
+    assert_trains_on(tmp_path, Supervised(Weighted()), data, lambda m: m(points, labels), 4)
 
-    task = Supervised(model, F.cross_entropy)
-    assert_trains_on(tmp_path, task, TensorDataset(inputs, SPARSE), loss_of, 4)
+
+def test_a_rare_class_is_weighed_or_refused_though_the_trial_does_not_meet_it(tmp_path):
+    def by_hand(outputs, targets):
+        each = F.cross_entropy(outputs, targets, reduction="none")
+        return (each * WEIGHT[targets]).sum() / WEIGHT[targets].sum()
+
+    points, labels = torch.randn(40, 4), (torch.arange(40) == 1).long()
+    criterion, data = partial(F.cross_entropy, weight=WEIGHT), TensorDataset(points, labels)
+    task = Supervised(network(), criterion)
+    assert_trains_on(tmp_path / "a", task, data, lambda m: criterion(m(points), labels), 4)
+    with pytest.raises(UserError, match="cannot be added up"):
+        run(tmp_path / "b", Supervised(network(), by_hand), data)
+
+
+@pytest.mark.parametrize("criterion", [nn.CrossEntropyLoss(WEIGHT), F.cross_entropy])
+def test_classes_on_the_last_axis_are_refused_unless_torch_takes_them(tmp_path, criterion):
+    inputs = torch.randn(11, 5, 4)
+    with pytest.raises(UserError, match=r"axis 1 .* \[8, 5, 3\] .* last axis"):
+        run(tmp_path / "a", Supervised(network(), criterion), TensorDataset(inputs, CLASSES))
+    inputs, labels = inputs[:, :3], CLASSES[:, :3]
+    task, data = Supervised(network(), criterion), TensorDataset(inputs, labels)
+    assert_trains_on(tmp_path / "b", task, data, lambda m: criterion(m(inputs), labels), 4)
+
+
+@pytest.mark.parametrize("settings", [{}, {"ema_decay": 0.9, "optimizer": "muon"}])
+def test_a_criterions_parameter_is_trained_and_saved(tmp_path, settings):
+    whole, broken, loaded = (Supervised(network(), Tempered()) for _ in range(3))
+    run(tmp_path / "whole", whole, **settings)
+    assert abs(whole.criterion.t.item() - 1) > 0.01
+    with pytest.raises(Stopped):
+        run(tmp_path / "broken", Supervised(network(), Tempered()), reporters=[At(4)], **settings)
+    run(tmp_path / "broken", broken, **settings)
+    run(tmp_path / "broken", loaded, **settings)
+    assert whole.criterion.t == broken.criterion.t == loaded.criterion.t
+    assert load_file(tmp_path / "whole/export/criterion.safetensors") == {"t": whole.criterion.t}
+    network().load_state_dict(load_file(tmp_path / "whole/export/model.safetensors"))
 
 
 def test_fused_backward_weighs_alike_and_a_subclass_keeps_its_own_loss(tmp_path):
@@ -353,7 +509,6 @@ def test_fused_backward_weighs_alike_and_a_subclass_keeps_its_own_loss(tmp_path)
         (nn.CTCLoss(), "more than outputs and targets"),
         (lambda outputs, targets: F.mse_loss(outputs, targets).sqrt(), "cannot be added up"),
         (lambda outputs, targets: (outputs - targets) ** 2, "mean or sum"),
-        (lambda outputs, targets, **_: F.mse_loss(outputs, targets), "for each example"),
         (None, "needs a criterion"),
     ],
 )
@@ -363,15 +518,13 @@ def test_a_criterion_that_cannot_be_summed_is_explained(tmp_path, criterion, mes
         run(tmp_path, Supervised(model, criterion), TensorDataset(inputs, SHARES))
 
 
-def test_a_criterion_with_weights_and_a_loss_that_couples_rows_get_a_notice(tmp_path, capsys):
+def test_a_loss_that_couples_rows_gets_a_notice(tmp_path, capsys):
     class Coupled(OwnLoss):
         def forward(self, points, labels):
             return self.layers(points).mean(0).square().sum()
 
-    Supervised(network(), nn.Bilinear(3, 3, 1))
     run(tmp_path, Supervised(Coupled()))
-    said = capsys.readouterr().out
-    assert "are not trained" in said and "depends on micro_batch_size" in said
+    assert "depends on micro_batch_size" in capsys.readouterr().out
 
 
 def test_metrics_see_the_whole_hold_out(tmp_path):

@@ -33,7 +33,7 @@ def stop_at(step, run, task=None, **settings):
         {"optimizer": "adamw8bit"},
         {"optimizer": "muon", "snoo_every": 3, "ema_decay": 0.9, "percentile_clip": 50},
         {"fused_backward": True, "grad_clip": 0},
-        {"export_weights": "best", "lr": 3.0, "schedule": "constant"},
+        {"export_weights": "best", "lr": 0.3, "schedule": "constant"},
     ],
 )
 def test_stopping_twice_in_the_second_epoch_changes_nothing(tmp_path, settings):
@@ -60,12 +60,12 @@ def test_a_signal_in_the_middle_of_an_update_waits_for_its_end(tmp_path):
 
 
 def test_a_truncated_checkpoint_is_passed_over_with_a_warning(tmp_path, capsys):
-    stop_at(4, tmp_path / "a", save_every=2)
+    stop_at(4, tmp_path / "a", save_every=2, eval_every=2)
     file = Checkpoints(tmp_path / "a").path(4) / "state.pt"
     file.write_bytes(file.read_bytes()[:100])
-    train(tmp_path / "a", save_every=2)
+    train(tmp_path / "a", save_every=2, eval_every=2)
     assert "step_000004 is damaged: going back to step 2" in capsys.readouterr().out
-    train(tmp_path / "b")
+    train(tmp_path / "b", eval_every=2)
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 
@@ -87,7 +87,7 @@ def test_the_best_checkpoint_survives_pruning_and_a_restart(tmp_path):
 
 
 def test_saving_by_epoch_and_keeping_everything(tmp_path):
-    train(tmp_path, save_each_epoch=True, keep_last=0)
+    train(tmp_path, save_each_epoch=True, keep_last=0, eval_every=100)
     assert Checkpoints(tmp_path).steps() == [3, 6, 8]
 
 

@@ -19,6 +19,7 @@ Metric = Callable[[Tensor, Tensor], Any]
 Judged = dict[int, tuple[Tensor, Tensor]]  # each example's output and target, by its index
 _TAKEN = ["step", "val_loss", "total_steps", "updates_skipped", "examples_used", "examples_skipped"]
 _TAKEN += [
+    "epochs_done",
     "seconds",
     "throughput",
     "throughput_unit",

@@ -8,16 +8,20 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
+from pathlib import Path
 
+import psutil
 import torch
 
+from ._datasets import Items
 from .errors import UserError
 from .samplers import Indices, Rows
 from .task import Batch, Examples
@@ -26,10 +30,24 @@ from .task import Batch, Examples
 _sets: list[Examples] = []  # in a worker, the training and the held-out examples
 
 
-def _begin(sets: Sequence[Examples]) -> None:
+def _positions() -> dict[int, int]:
+    """The position in each file that a worker would inherit open for reading, by descriptor."""
+    if sys.platform != "linux" or multiprocessing.get_start_method() != "fork":
+        return {}
+    return {file.fd: file.position for file in psutil.Process().open_files() if file.mode == "r"}
+
+
+def _begin(sets: Sequence[Examples], positions: Mapping[int, int]) -> None:
+    for descriptor, position in positions.items():
+        with suppress(OSError), Path(f"/proc/self/fd/{descriptor}").open("rb", 0) as own:
+            own.seek(position)
+            os.dup2(own.fileno(), descriptor)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     torch.set_num_threads(1)
+    for examples in sets:
+        if isinstance(examples, Items):
+            examples.on_gpu = False  # or it would not be served here
     _sets[:] = sets
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
@@ -123,10 +141,16 @@ def loading_ahead(
         yield train, val
         return
     sets = [train] if val is None else [train, val]
-    pool = ProcessPoolExecutor(workers, initializer=_begin, initargs=(sets,))
+    pool = ProcessPoolExecutor(workers, initializer=_begin, initargs=(sets, _positions()))
     try:
         _start(pool, workers)  # now, so that they inherit neither the run's lock nor an autocast
-        served = [_Ahead(examples, which, pool, workers) for which, examples in enumerate(sets)]
+        # A forked process cannot use CUDA, and what is on the GPU needs no loading ahead.
+        served = [
+            examples
+            if isinstance(examples, Items) and examples.on_gpu
+            else _Ahead(examples, which, pool, workers)
+            for which, examples in enumerate(sets)
+        ]
         yield served[0], None if val is None else served[1]
     finally:
         _end(pool)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # %% ../../nbs/core/averaging.ipynb #f4ca7a2d
 class EMA:
@@ -56,6 +56,9 @@ class SNOO:
         if number % self.every:
             return
         for name, fast in self.weights.items():
+            if isinstance(fast, nn.Parameter) and not fast.requires_grad:  # frozen on the way
+                self.slow[name].copy_(fast)
+                continue
             gradient = self.slow[name] - fast
             velocity = self.velocity[name].mul_(self.momentum).add_(gradient)
             self.slow[name].sub_(gradient + self.momentum * velocity, alpha=self.lr)

@@ -14,7 +14,7 @@ import torch
 from ._metrics import Judged, by_example, score
 from .hardware import Hardware
 from .memory import OutOfMemory, fits
-from .passes import Objective, _terms, add_sums, load_batch, read
+from .passes import Objective, _explaining_refusals, _terms, add_sums, load_batch, read
 from .samplers import Indices, Rows, cut
 from .task import Batch, Examples, Sums, Task
 
@@ -42,7 +42,7 @@ def _study(objective: Objective, examples: Examples, hardware: Hardware) -> None
         indices = np.linspace(0, len(examples) - 1, min(count, len(examples)), dtype=np.int64)
         return load_batch(examples, Rows(indices), hardware.device)
 
-    with judging(objective.task, hardware):
+    with judging(objective.task, hardware), _explaining_refusals():
         trials = (partial(objective.task._study, partial(load, n), objective) for n in (8, 4, 2, 1))
         if not any(map(fits, trials)):
             raise OutOfMemory("Out of memory with one example at a time. Try a smaller model.")

@@ -56,12 +56,14 @@ def fused_step(training: Training, rows: Rows, count: int) -> tuple[Sums, bool]:
         sums.update(read(found | terms | {"objective": total.detach()}, hardware))
         if sums["objective"].isfinite():
             divisor = _divisor(training.task, terms["_terms"]) if terms else max(count, 1)
-            (total / divisor).backward()
+            with training.passes._recomputing_aside():
+                (total / divisor).backward()
             updater.follow()
 
     hooks = [
         weight.register_post_accumulate_grad_hook(partial(_step_one, updater, place))
         for place, weight in enumerate(updater.weights.values())
+        if weight.requires_grad
     ]
     try:
         if not fits(attempt):

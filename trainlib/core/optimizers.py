@@ -5,7 +5,7 @@ __all__ = ['choose_optimizer', 'Updater']
 
 # %% ../../nbs/core/optimizers.ipynb #74b23342
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -77,36 +77,56 @@ class Updater:
     """The optimizers of a model's trainable weights, with everything else that follows them."""
 
     def __init__(
-        self, model: nn.Module, config: TrainConfig, not_for_muon: Sequence[str] = ()
+        self,
+        model: nn.Module,
+        config: TrainConfig,
+        not_for_muon: Sequence[str] = (),
+        extra: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self.weights: dict[str, Tensor] = {
-            name: weight for name, weight in model.named_parameters() if weight.requires_grad
-        }
-        device = next(iter(self.weights.values())).device
-        kind, betas = config.optimizer, (config.beta1, config.beta2)
+        self._extra = dict(extra or {})
+        self._candidates: dict[str, Tensor] = dict(model.named_parameters()) | self._extra
+        self._model, self._config, self._spared = model, config, not_for_muon
+        self._device = next(w.device for w in self._candidates.values() if w.requires_grad)
+        self._kind: str = config.optimizer
+        if self._kind.endswith("8bit") and self._device.type == "mps":
+            notice("8-bit optimizers do not run on mps: using adamw.")
+            self._kind = "adamw"
+        elif self._kind.startswith("paged") and self._device.type != "cuda":
+            notice("Paging needs CUDA: using adamw8bit.")
+        self.applied = 0  # updates that were not skipped
+        self._begin(())
+
+    def _begin(self, earlier: Collection[str]) -> None:
+        """Start with no memory, for the weights that train now and those that did `earlier`."""
+        config, named = self._config, self._candidates.items()
+        self.weights = {name: w for name, w in named if w.requires_grad or name in earlier}
         rates = {
             "lr": config.lr,
             "weight_decay": config.weight_decay,
-            "betas": betas,
+            "betas": (config.beta1, config.beta2),
             "eps": config.eps,
         }
-        if kind.endswith("8bit") and device.type == "mps":
-            notice("8-bit optimizers do not run on mps: using adamw.")
-            kind = "adamw"
-        elif kind.startswith("paged") and device.type != "cuda":
-            notice("Paging needs CUDA: using adamw8bit.")
         apart = [{name: weight} for name, weight in self.weights.items()]
         self.optimizers = [
             optimizer
             for part in (apart if config.fused_backward else [self.weights])
-            for optimizer in _optimizers(part, model, kind, not_for_muon, **rates)
+            for optimizer in _optimizers(part, self._model, self._kind, self._spared, **rates)
         ]
         self.ema = EMA(self.weights, config.ema_decay) if config.ema_decay else None
         outer = (config.snoo_every, config.snoo_lr, config.snoo_momentum)
         self.snoo = SNOO(self.weights, *outer) if config.snoo_every else None
-        clipper = PercentileClip(len(self.weights), config.percentile_clip, device)
+        clipper = PercentileClip(len(self.weights), config.percentile_clip, self._device)
         self.clipper = clipper if config.percentile_clip else None
-        self.applied = 0  # updates that were not skipped
+
+    def _admit(self) -> None:
+        """Take in the weights that have been unfrozen."""
+        if any(
+            w.requires_grad and name not in self.weights for name, w in self._candidates.items()
+        ):
+            average = self.ema.average if self.ema else {}
+            self.load_state_dict(self.state_dict())
+            if self.ema:
+                self.ema.average |= average
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -146,23 +166,60 @@ class Updater:
     def state_dict(self) -> dict[str, Any]:
         """Everything but the moving average, which a checkpoint stores as weights."""
         optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
-        return {"applied": self.applied, "optimizers": optimizers, "own": self._own_tensors()}
+        state = {"applied": self.applied, "optimizers": optimizers, "own": self._own_tensors()}
+        return state | {"names": self._names()}
+
+    def _names(self) -> list[list[str]]:
+        """Each optimizer's weights, in the order in which it numbers them."""
+        names = {id(weight): name for name, weight in self.weights.items()}
+        return [
+            [names[id(weight)] for group in optimizer.param_groups for weight in group["params"]]
+            for optimizer in self.optimizers
+        ]
+
+    def _unsaved_names(self, optimizers: list[dict[str, Any]]) -> list[list[str]]:
+        """Up to format 3 the weights had no names. They are the model's, if the shapes agree."""
+        own = ([name for name in names if name not in self._extra] for names in self._names())
+        layout = list(filter(None, own))
+        counts = [sum(len(g["params"]) for g in saved["param_groups"]) for saved in optimizers]
+        if counts == list(map(len, layout)) and all(
+            moments[key].shape == self.weights[names[number]].shape
+            for names, saved in zip(layout, optimizers, strict=True)
+            for number, moments in saved["state"].items()
+            for key in moments.keys() & {"exp_avg", "momentum", "state1"}
+        ):
+            return layout
+        notice("Other weights train now than in the checkpoint, so the optimizer starts afresh.")
+        return []
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call this after the weights are loaded: one that is new starts from its present value."""
+        layout = state["names"] if "names" in state else self._unsaved_names(state["optimizers"])
+        earlier = {name for names in layout for name in names}
         self.applied = state["applied"]
-        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-            if ("fused" in saved["param_groups"][0]) != ("fused" in optimizer.defaults):
+        self._begin(earlier)
+        moments, groups = {}, {}
+        for names, saved in zip(layout, state["optimizers"], strict=False):
+            moments |= {names[number]: own for number, own in saved["state"].items()}
+            groups[tuple(names)] = saved["param_groups"]
+        for names, optimizer in zip(self._names(), self.optimizers, strict=True):
+            settings = groups.get(tuple(names), optimizer.state_dict()["param_groups"])
+            if ("fused" in settings[0]) != ("fused" in optimizer.defaults):
                 raise UserError(
                     "8-bit optimizer state cannot move to or from mps. Continue on the first "
                     "device, or start a new run with this one as base_model."
                 )
-            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-            for number, own in saved["state"].items():
+            kept = {number: moments[name] for number, name in enumerate(names) if name in moments}
+            for number, own in kept.items():
                 for key in own.keys() & {"exp_avg", "exp_avg_sq"}:
-                    own[key] = laid_out_like(weights[number], own[key])
-            optimizer.load_state_dict(saved)
+                    own[key] = laid_out_like(self.weights[names[number]], own[key])
+            optimizer.load_state_dict({"state": kept, "param_groups": settings})
         for name, tensor in self._own_tensors().items():
-            tensor.copy_(laid_out_like(tensor, state["own"][name]))
+            if name == "norms":  # a row for each weight
+                rows = [row for row, owner in enumerate(self.weights) if owner in earlier]
+                tensor[rows] = state["own"][name][: len(rows)].to(tensor.device)
+            elif name in state["own"]:
+                tensor.copy_(laid_out_like(tensor, state["own"][name]))
 
     def _own_tensors(self) -> dict[str, Tensor]:
         tensors = {"norms": self.clipper.norms} if self.clipper else {}

@@ -35,7 +35,7 @@ def load_batch(examples: Examples, rows: Rows, device: torch.device) -> Batch:
 
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda":
+    if device.type == "cuda" and tensor.is_cpu:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -72,6 +72,8 @@ class Objective(nn.Module):
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.task, self.model = task, task.model
+        extra = task._extra_weights().values()
+        self.extra = nn.ParameterList(w for w in extra if isinstance(w, nn.Parameter))
 
     def forward(self, batch: Batch) -> tuple[Tensor, Sums]:
         loss = self.task.loss(batch)
@@ -94,16 +96,21 @@ def recomputing(blocks: list[nn.Module]) -> Iterator[None]:
 
 # %% ../../nbs/core/passes.ipynb #97c1946e
 @contextmanager
-def _explaining_single_rows() -> Iterator[None]:
+def _explaining_refusals() -> Iterator[None]:
     try:
         yield
-    except ValueError as error:
-        if "more than 1 value per channel" not in str(error):
-            raise
-        raise UserError(
-            "BatchNorm cannot train on a micro-batch of one example. Choose batch_size and "
-            "micro_batch_size so that none is left alone, in an epoch's short last batch too."
-        ) from error
+    except (ValueError, RuntimeError) as error:
+        if "more than 1 value per channel" in str(error):
+            raise UserError(
+                "BatchNorm cannot train on a micro-batch of one example. Choose batch_size and "
+                "micro_batch_size so that none is left alone, in an epoch's short last batch too."
+            ) from error
+        if "unsafe to autocast" in str(error):
+            raise UserError(
+                "CUDA cannot run BCELoss in 16 bits. Give it to Supervised as the criterion, use "
+                "BCEWithLogitsLoss, or set precision fp32."
+            ) from error
+        raise
 
 
 class Passes:
@@ -114,9 +121,10 @@ class Passes:
     ) -> None:
         task = objective.task
         self.examples, self.hardware, self.config = examples, hardware, config
-        self.objective: nn.Module = objective
+        self.objective: nn.Module = objective  # on several ranks, wrapped for DDP
+        self._bare = objective
         self._sharded = config.fsdp and hardware.ranks > 1
-        self.weights = [weight for weight in task.model.parameters() if weight.requires_grad]
+        self.weights = [weight for weight in objective.parameters() if weight.requires_grad]
         self.scaler = torch.amp.GradScaler("cuda", enabled=hardware.precision == "fp16")
         self.share = math.ceil(min(config.examples_per_update, len(examples)) / hardware.ranks)
         self.size = self.share  # rows in a micro-batch
@@ -128,6 +136,17 @@ class Passes:
         self._told_of_norms = False
         norms = [m for m in task.model.modules() if getattr(m, "track_running_stats", False)]
         self._statistics = [(b, b.clone()) for norm in norms for b in norm.buffers()]
+        self._norms = [m for m in task.model.modules() if isinstance(m, _BatchNorm)]
+
+    def _renew(self) -> None:
+        """Follow a change in what trains, or in a mode. DDP and CUDA graphs have fixed both."""
+        self.weights = [weight for weight in self._bare.parameters() if weight.requires_grad]
+        self._bare.zero_grad()
+        self._ready = (0, [])
+        if self.objective is not self._bare:
+            self.objective = self.hardware.share(self._bare, has_unused=True)
+        if self.replayer:
+            self.replayer = Replayer(self._backward)
 
     def accumulate(self, rows: Rows, count: int) -> Sums:
         """This rank's sums over `rows`, which hold `count` targets on all ranks together."""
@@ -155,16 +174,27 @@ class Passes:
                 parts.append((self.replayer or self._backward)(batch | {"_scale": scale}))
         return add_sums(parts) | terms
 
-    @_explaining_single_rows()
+    @_explaining_refusals()
     def _backward(self, batch: Batch) -> Sums:
         with self.hardware.autocast():
             total, sums = self.objective({k: v for k, v in batch.items() if k != "_scale"})
-        self.scaler.scale(total * batch["_scale"]).backward()
+        with self._recomputing_aside():
+            self.scaler.scale(total * batch["_scale"]).backward()
         return sums
+
+    @contextmanager
+    def _recomputing_aside(self) -> Iterator[None]:
+        """A block that is run again during backward must not teach batch normalisation twice."""
+        statistics = self._statistics if self.config.gradient_checkpointing else []
+        taught = [(live, live.clone()) for live, _ in statistics]
+        yield
+        for live, kept in taught:
+            live.copy_(kept)
 
     def _load(self, rows: Rows) -> list[Batch]:
         hardware = self.hardware
-        fill = hardware.compile or self.replayer is not None
+        harmless = self._task._takes_fillers and not any(norm.training for norm in self._norms)
+        fill = harmless and (hardware.compile or self.replayer is not None)
         share = partial(cut, size=self.size, rank=hardware.rank, ranks=hardware.ranks, fill=fill)
         announced, self._announced = self._announced, None
         if self._sampler and announced != (rows.step, self.size, fill):
@@ -213,8 +243,8 @@ class Passes:
 
     def _tell_of_norms(self) -> None:
         """Batch normalisation is the one common layer whose result depends on the cut."""
-        ranks, modules = self.hardware.ranks, self._task.model.modules()
-        norms = [m for m in modules if isinstance(m, _BatchNorm) and m.training]
+        ranks = self.hardware.ranks
+        norms = [norm for norm in self._norms if norm.training]
         apart = ranks > 1 and not all(isinstance(m, nn.SyncBatchNorm) for m in norms)
         if self._told_of_norms or not norms or not (apart or self.size < self.share):
             return
@@ -257,7 +287,10 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
         passes._backward(load_batch(passes.examples, rows, hardware.device) | {"_scale": scale})
         del held_back
 
-    passes._remember()  # a checkpoint may have been loaded since `passes` was made
+    # Some layers write to their buffers in each pass, and a trial must not count.
+    state = task.saved_weights().items()
+    buffers = {name: w for name, w in state if not (w.requires_grad or isinstance(w, nn.Parameter))}
+    kept = {name: buffer.to("cpu", copy=True) for name, buffer in buffers.items()}
     # Sharded ranks need each other for every pass, so one that overflowed would hang the rest.
     sharded = passes._sharded
     most = config.micro_batch_size or (passes.share if cuda and not sharded else config.batch_size)
@@ -277,7 +310,9 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
         attempt(min(2, size))  # BatchNorm refuses a single row
     has_unused = task._skips_layers or any(weight.grad is None for weight in passes.weights)
     passes.objective.zero_grad()
-    passes.discard()
+    for name, buffer in task.saved_weights().items():
+        if name in kept and kept[name].shape == buffer.shape:
+            buffer.detach().copy_(kept[name])
     passes._tell_of_norms()
 
     if hardware.compile:
@@ -309,7 +344,8 @@ def _start_replaying(passes: Passes, recomputes: bool) -> None:
 
 def keep_master_weights(task: Task) -> None:
     """Make sure that what trains is held in at least fp32."""
-    trainable = [weight for weight in task.model.parameters() if weight.requires_grad]
+    weights = (*task.model.parameters(), *task._extra_weights().values())
+    trainable = [weight for weight in weights if weight.requires_grad]
     if not trainable:
         raise UserError("The model has no parameter with requires_grad, so nothing would train.")
     for weight in trainable:

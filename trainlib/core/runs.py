@@ -5,7 +5,7 @@ __all__ = ['read_record', 'write_record', 'check_data', 'resume_source', 'copy_f
 
 # %% ../../nbs/core/runs.ipynb #5689faac
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib.metadata import distributions
@@ -54,7 +54,11 @@ def _stored_values(config: TrainConfig) -> dict[str, Any]:
 
 
 def write_record(
-    config: TrainConfig, data: str, in_effect: dict[str, Any] | None = None, held_out: str = ""
+    config: TrainConfig,
+    data: str,
+    in_effect: dict[str, Any] | None = None,
+    held_out: str = "",
+    outline: Mapping[str, str | None] | None = None,
 ) -> None:
     """Write config.json. `data` is the examples' fingerprint; `in_effect` overrules settings."""
     names = ("trainlib", "torch", "transformers", "accelerate", "diffusers", "bitsandbytes")
@@ -68,6 +72,7 @@ def write_record(
         "data": data,
         "held_out": held_out,  # the fingerprint of those examples alone
         "versions": {name: d.version for name in names for d in distributions(name=name)},
+        "outline": outline or {},
     }
     write_json(Path(config.save_dir) / "config.json", record)
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from ._switches import Switches, begin_training
 from .checkpoints import Checkpoints
 from .config import TrainConfig
 from .errors import UserError
@@ -79,14 +80,17 @@ class Training:
         self._whole = _whole_copy(task) if self.sharded and self.hardware.is_main else task
         self._mesh = shard(self.objective, task.blocks(), self.hardware) if self.sharded else None
         task.to(self.hardware.device)
-        task.set_training(True)
+        begin_training(task)
+        self.objective.zero_grad()
+        self._switches = Switches(task)
+        self._followed = self._switches.read()
         batch = config.examples_per_update
         self.sampler = BucketSampler(train.buckets(), batch, config.seed, train.spill)
         self.schedule = Schedule.from_config(config, len(self.sampler))
         task.last_step = self.schedule.total
         self.passes = Passes(self.objective, train, self.hardware, config)
         self.passes._sampler = copy(self.sampler)  # its own, since it may run an epoch ahead
-        self.updater = Updater(task.model, config, task.not_for_muon)
+        self.updater = Updater(task.model, config, task.not_for_muon, task._extra_weights())
         self.folder = Path(config.save_dir)
         self.checkpoints = Checkpoints(self.folder)
         self.counters, self.saved_step = Counters(), 0
@@ -98,6 +102,14 @@ class Training:
         self._folder_id: os.stat_result | None = None  # set on the main rank, once it has a record
         if self.hardware.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.hardware.device)
+
+    def _follow_switches(self) -> None:
+        """Train what has `requires_grad` now, if a task or a reporter has changed that."""
+        if (now := self._switches.read()) != self._followed:
+            self._followed = now
+            keep_master_weights(self.task)
+            self.updater._admit()
+            self.passes._renew()
 
     def peak_memory(self) -> int:
         """In bytes: the most that this process has been seen to use for the run."""
@@ -158,6 +170,7 @@ class Training:
                 "updater": self.updater.state_dict(),
                 "scaler": self.passes.scaler.state_dict(),
                 "task": self.task.state_dict(),
+                "switches": self._switches.state_dict(),
             }
             average = self.updater.ema.average if self.updater.ema else None
             parts: dict[str, Any] = {"model": self.task.saved_weights(), "average": average}
@@ -184,7 +197,7 @@ class Training:
 
     def load_weights(self, step: int) -> None:
         """Put into the model the weights that checkpoint `step` would export."""
-        weights = self.checkpoints.weights(step, self._mesh)
+        weights = self.task._extra_weights() | self.checkpoints.weights(step, self._mesh)
         load_weights(self.task.saved_weights(), weights, self.checkpoints.path(step))
 
     def restore(self, step: int, source: Checkpoints) -> None:
@@ -193,14 +206,18 @@ class Training:
             raise UserError(
                 f"The run is at step {step}, past its new length. A length counts from step 0."
             )
-        weights = source.part(step, "model", self._mesh)
-        load_weights(self.task.saved_weights(), weights, source.path(step))
+        # Up to format 3, a checkpoint had nothing of the criterion's.
+        weights = self.task._extra_weights() | source.part(step, "model", self._mesh)
         state = source.state(step, self._mesh)
+        self._switches.load_state_dict(state.get("switches", {}))
+        self._follow_switches()
+        load_weights(self.task.saved_weights(), weights, source.path(step))
         self.counters, self.saved_step = Counters(**state["counters"]), step
         self.updater.load_state_dict(state["updater"])
         self.task.load_state_dict(state["task"])
         if state["scaler"]:
             self.passes.scaler.load_state_dict(state["scaler"])
-        if self.updater.ema:
-            average = source.part(step, "average", self._mesh)
-            load_weights(self.updater.ema.average, average, source.path(step))
+        if ema := self.updater.ema:
+            saved = source.part(step, "average", self._mesh)
+            average = {name: saved.get(name, new) for name, new in ema.average.items()}
+            load_weights(ema.average, average, source.path(step))

@@ -7,6 +7,7 @@ __all__ = ['Batch', 'Sums', 'Examples', 'data_fingerprint', 'Task', 'Tensors', '
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, cast
@@ -14,6 +15,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from trainlib.core._calling import (
     call,
@@ -24,16 +26,19 @@ from trainlib.core._calling import (
     target_name,
 )
 from trainlib.core._criteria import (
+    Classes,
     Weighting,
     count_terms,
     criterion_weighting,
     is_torchs,
     model_weighting,
+    reduced,
     row_losses,
+    takes_reduction,
     weighting_of,
 )
 from ._metrics import Metric, by_name
-from .errors import UserError, notice
+from .errors import UserError
 from .losses import Loss
 from .optimizers import Updater
 from .pretrained import quietly
@@ -89,6 +94,7 @@ class Task(ABC):
     not_for_muon: tuple[str, ...] = ("head", "router")  # parts of parameter names
     _skips_layers = False  # whether a pass may leave out some weights at random
     _is_sum = False  # whether the loss stays a sum, and is divided by nothing
+    _takes_fillers = True  # whether a micro-batch may be filled up to keep its shape
     # Functions of the outputs and targets of all held-out examples. While `_seen` is a list,
     # `loss` adds to it those of its batch.
     _metrics: Mapping[str, Metric] = MappingProxyType({})
@@ -130,7 +136,7 @@ class Task(ABC):
 
     def saved_weights(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds."""
-        return weights_of(self.model)
+        return weights_of(self.model) | self._extra_weights()
 
     def state_dict(self) -> dict[str, Any]:
         """The task's own state, as tensors and plain values."""
@@ -138,6 +144,10 @@ class Task(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         return
+
+    def _extra_weights(self) -> dict[str, Tensor]:
+        """The live tensors that are trained and saved with the model's, but are not in it."""
+        return {}
 
     def _in_effect(self) -> dict[str, Any]:
         """The values that settings really have in this task, and None for those that are unused."""
@@ -196,17 +206,21 @@ class Tensors(Examples):
         return {name: tensor[rows.indices] for name, tensor in self.tensors.items()}
 
 # %% ../../nbs/core/task.ipynb #supervised
+_CRITERION = "criterion:"  # begins the names of its weights
+
+
 class Supervised(Task):
     """Trains `model(inputs)` towards `targets`. With no `criterion`, the model gives its own loss.
 
-    With a module such as `nn.CrossEntropyLoss()`, the loss is that module's on the whole update.
-    With a function that takes `reduction`, such as `F.cross_entropy`, each example counts the same.
+    The loss is the criterion's own on the whole update, and its parameters train with the model's.
     `metrics` are functions of the outputs and the targets of all held-out examples.
     A `tokenizer` is saved with the export.
     """
 
     _weighting: Weighting | None = "examples"  # None until `_study` has found it
+    _classes = Classes()  # as `_study` has noted them
     _tokenizer: Any = None
+    not_for_muon = (*Task.not_for_muon, _CRITERION)
 
     def __init__(
         self,
@@ -219,12 +233,8 @@ class Supervised(Task):
         self.model, self.criterion, self._tokenizer = model, criterion, tokenizer
         self._metrics = by_name(metrics)
         self._weigh(weighting_of(criterion))
-        if isinstance(criterion, nn.Module):
-            own = {id(weight) for weight in model.parameters()}
-            if any(w.requires_grad and id(w) not in own for w in criterion.parameters()):
-                notice(
-                    "The criterion's weights are not trained. To train them, put it in the model."
-                )
+        if any(weight.requires_grad for weight in self._extra_weights().values()):
+            self.fsdp_problem = "a criterion that has parameters (put them in the model)"
         if is_pretrained(model):
             kind, settings = type(model), vars(getattr(model, "config", self))
             self._skips_layers = any(settings[name] for name in settings if "layerdrop" in name)
@@ -236,7 +246,21 @@ class Supervised(Task):
             )
 
     def _weigh(self, weighting: Weighting | None) -> None:
-        self._weighting, self._is_sum = weighting, weighting == "sum"
+        self._weighting = weighting
+        self._is_sum = weighting == "sum"
+        self._takes_fillers = weighting == "examples" or is_torchs(self.criterion)
+
+    def _extra_weights(self) -> dict[str, Tensor]:
+        criterion = self.criterion
+        if not isinstance(criterion, nn.Module) or is_torchs(criterion):
+            return {}
+        shared = set(map(id, weights_of(self.model).values()))
+        return {_CRITERION + k: w for k, w in weights_of(criterion).items() if id(w) not in shared}
+
+    @property
+    def _counter(self) -> Any:
+        """What holds the weights of the classes, and the label that is ignored."""
+        return self._classes if self._weighting in ("classes", "next classes") else self.criterion
 
     def _targets(self, batch: Batch) -> Tensor | None:
         name = target_name(batch)
@@ -253,28 +277,32 @@ class Supervised(Task):
         targets, weight = batch.get("shift_labels", self._targets(batch)), batch["weight"]
         if targets is None:
             return weight.sum()
-        terms = count_terms(self._weighting or "targets", self.criterion, targets)
+        terms = count_terms(self._weighting or "targets", self._counter, targets)
         # A collator that packs all examples into one row leaves none to weigh by itself.
         return (terms * (weight if len(terms) == len(weight) else weight[0])).sum()
 
     def loss(self, batch: Batch) -> Loss:
-        criterion, weight = self.criterion, batch["weight"]
-        by_rows = self._weighting == "examples" or is_torchs(criterion)
-        if not by_rows and 0 < (real := int(weight.sum())) < len(weight):
-            batch = some_rows(
-                batch, slice(real)
-            )  # one number for the batch cannot leave out fillers
-        targets, answer = self._targets(batch), call(self.model, batch, criterion is None)
+        targets, weight = self._targets(batch), batch["weight"]
+        if self._takes_fillers and targets is not None:
+            outputs = self._outputs(self._answer(batch, targets))
+            return Loss((row_losses(self.criterion, outputs, targets) * weight).sum())
+        if weight.is_cpu and 0 < (real := int(weight.sum())) < len(weight):
+            batch = some_rows(batch, slice(real))  # one number cannot leave out fillers
+            targets = self._targets(batch)
+        terms = self._terms(batch)
+        assert terms is not None
+        if (name := target_name(batch)) and not batch[name].is_floating_point():
+            # A mean of nothing is NaN, and so may its gradient be. Another label stands in.
+            label = int(getattr(self._counter, "ignore_index", None) != 1)
+            batch = batch | {name: batch[name].masked_fill(terms == 0, label)}
+        loss = self._whole_loss(self._answer(batch, targets), self._targets(batch)).float()
+        return Loss(torch.where(terms > 0, loss if self._is_sum else loss * terms, 0.0))
+
+    def _answer(self, batch: Batch, targets: Tensor | None) -> Any:
+        answer = call(self.model, batch, self.criterion is None)
         if self._seen is not None:
             self._seen.append((answer, targets))
-        if by_rows and targets is not None:
-            return Loss((row_losses(criterion, self._outputs(answer), targets) * weight).sum())
-        loss, terms = self._whole_loss(answer, targets), self._terms(batch)
-        assert terms is not None
-        if not terms:  # a mean of nothing is NaN, but each rank must still go backward
-            outputs = predictions_in(answer)
-            return Loss((loss if outputs is None else outputs).flatten()[:0].sum())
-        return Loss(loss if self._is_sum else loss.float() * terms)
+        return answer
 
     def _outputs(self, answer: Any) -> Any:
         """What the criterion is given. One of the user's own gets the answer as it is."""
@@ -283,14 +311,10 @@ class Supervised(Task):
         return answer
 
     def _whole_loss(self, answer: Any, targets: Tensor | None) -> Tensor:
-        if self.criterion is None:
+        if self.criterion is None or targets is None:
             return loss_in(answer)
-        loss = self.criterion(self._outputs(answer), targets)
-        if loss.numel() != 1:
-            raise UserError(
-                f"The criterion gave the shape {list(loss.shape)}. Return its mean or sum."
-            )
-        return loss.reshape(())
+        # Until `_study` has refused it, a criterion may give several numbers.
+        return reduced(self.criterion, self._outputs(answer), targets).sum()
 
     def _study(self, load: Callable[[], Batch], run: Callable[[Batch], object]) -> None:
         def ask(batch: Batch) -> list[tuple[Any, Tensor | None]]:
@@ -301,17 +325,22 @@ class Supervised(Task):
             finally:
                 self._seen = None
 
+        def own_loss(batch: Batch) -> Tensor:
+            return loss_in(ask(batch)[0][0])
+
         if self._weighting == "examples":
             return
-        batch = load()
-        if not (seen := ask(batch)):  # a subclass with a loss of its own
+        batch, self._classes = load(), Classes()
+        with self._classes:
+            seen = ask(batch)
+        if not seen:  # a subclass with a loss of its own
             self._weigh("examples")
         elif self._weighting is None and self.criterion is not None:
-            answer, targets = seen[0]
-            self._weigh(criterion_weighting(self.criterion, self._outputs(answer), targets))
+            outputs, targets = self._outputs(seen[0][0]), cast(Tensor, seen[0][1])
+            self._weigh(criterion_weighting(self.criterion, self._classes, outputs, targets))
         elif self._weighting is None:
             seen.clear()  # a language model's logits are large
-            self._weigh(model_weighting(self.model, batch, lambda b: loss_in(ask(b)[0][0])))
+            self._weigh(model_weighting(self.model, self._classes, batch, own_loss))
 
     def export(self, folder: Path) -> None:
         if is_pretrained(model := cast(Any, self.model)):
@@ -319,19 +348,25 @@ class Supervised(Task):
                 model.save_pretrained(folder)
         else:
             super().export(folder)
+        if extra := {k.removeprefix(_CRITERION): w for k, w in self._extra_weights().items()}:
+            save_weights(extra, folder / "criterion.safetensors")
         if self._tokenizer is not None:
             self._tokenizer.save_pretrained(folder)
 
     def state_dict(self) -> dict[str, Any]:
         """What was found by trying is kept, since other weights might tell otherwise."""
-        known = self._weighting == "examples" or is_torchs(self.criterion)
-        return {} if known else {"weighting": self._weighting}
+        return {} if is_torchs(self.criterion) else {"weighting": self._weighting}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._weighting is None:
-            self._weigh(state.get("weighting"))
+        if self._weighting is None:  # up to format 3, a checkpoint left out "examples"
+            self._weigh(
+                state.get("weighting", "examples" if takes_reduction(self.criterion) else None)
+            )
 
     def to(self, device: torch.device) -> None:
         super().to(device)
         if isinstance(self.criterion, nn.Module):
             self.criterion.to(device)
+        elif isinstance(self.criterion, partial):  # its class weights, say
+            keywords = tree_map_only(Tensor, lambda t: t.to(device), self.criterion.keywords)
+            self.criterion = partial(self.criterion, **keywords)

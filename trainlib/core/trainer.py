@@ -4,6 +4,7 @@
 __all__ = ['update', 'fit']
 
 # %% ../../nbs/core/trainer.ipynb #d3277d58
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
@@ -11,28 +12,40 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch.utils.data import Dataset
 
-from ._advice import overruled, warn_of_jump
-from ._datasets import as_examples
+from ._advice import failure, overruled, warn_of_jump
+from ._datasets import Items, as_examples
 from ._manifest import Manifest
+from ._outlines import Outline, check_outline, outline_of, settled, tell_of_sampling
+from ._switches import end_training
 from ._workers import loading_ahead
 from .checkpoints import Checkpoints
 from .config import TrainConfig
 from .errors import Stopped, UserError, notice, releasing_memory, say
-from .evaluation import _study
+from .evaluation import _study, evaluate
+from .files import write_json
 from .fused import check_fusable, fused_step
 from .hardware import Hardware
 from .milestones import _read_summary, finish, milestone, prune, write_export
 from .passes import _divisor, fit_to_memory, read, recomputing
 from .progress import LivePlot, Progress, in_notebook, show_plot
 from .reporting import CsvLogs, Pace, Reporter, RunInfo
-from .runs import check_data, claim, resume_source, take_over, write_record
+from trainlib.core.runs import (
+    check_data,
+    claim,
+    read_record,
+    resume_source,
+    take_over,
+    write_record,
+)
 from .samplers import Rows
 from .signals import stop_requests
 from .state import Training
-from .task import Examples, Sums, Task, data_fingerprint
+from .task import _CRITERION, Examples, Sums, Task, data_fingerprint
 from .trackers import Tracker
+from .weights import load_weights
 
 # %% ../../nbs/core/trainer.ipynb #8fb58f68
 def _step(training: Training, rows: Rows, count: int, clip: float, stop: bool) -> tuple[Sums, bool]:
@@ -60,6 +73,7 @@ def _step(training: Training, rows: Rows, count: int, clip: float, stop: bool) -
 
 def update(training: Training, stop: bool = False) -> tuple[dict[str, float], bool]:
     """Do the next update. Gives its log row, and whether any rank wants to `stop`."""
+    training._follow_switches()
     task, counters, step = training.task, training.counters, training.step + 1
     rows, lr = training.sampler.rows(step), training.schedule(step)
     count = training.train.targets(rows)
@@ -99,10 +113,8 @@ def _loop(training: Training, max_skipped: int) -> None:
             training._stop_if_moved()
 
             if counters.skipped_in_a_row >= max_skipped:
-                raise UserError(
-                    f"The last {counters.skipped_in_a_row} updates had a non-finite loss or "
-                    "gradient. Lower lr, leave fp16, or look for NaN in the data."
-                )
+                count = counters.skipped_in_a_row
+                raise failure(training.folder, f"the last {count} updates were not finite")
             if not (stop or (single and asked())):
                 milestone(training)
             if stop or (single and asked()):  # a single process need not wait for the next read
@@ -120,12 +132,14 @@ def fit(
     reporters: Sequence[Reporter] = (),
     *,
     collate_fn: Callable[[Any], Any] | None = None,
+    val_collate_fn: Callable[[Any], Any] | None = None,
     num_workers: int = 0,
 ) -> dict[str, Any]:
     """Train `task`, or continue the run in `config.save_dir`, and return its summary.
 
     `train` and `val` are `Examples`, or data sets with `__len__` and `__getitem__`, for which
-    `collate_fn` and `num_workers` mean what they do in a `DataLoader`.
+    `collate_fn` and `num_workers` mean what they do in a `DataLoader`. `val_collate_fn` takes the
+    place of `collate_fn` for `val`.
     The model is left in evaluation mode, with the weights that were exported.
 
     >>> import torch
@@ -140,30 +154,35 @@ def fit(
     """
     if not isinstance(task, Task):
         raise UserError("fit needs a Task. For a module, give it Supervised(model, criterion).")
-    train, val = (
-        as_examples(train, collate_fn),
-        None if val is None else as_examples(val, collate_fn),
-    )
-    with (
-        releasing_memory(),
-        loading_ahead(train, val, num_workers) as data,
-        claim(config, Hardware.join(config.device)) as config,
-    ):
-        summary = _fit(Training(task, config, *data), reporters)
-    task.set_training(False)
+    train = as_examples(train, collate_fn)
+    val = None if val is None else as_examples(val, val_collate_fn or collate_fn)
+    with releasing_memory(), loading_ahead(train, val, num_workers) as data:
+        data_fingerprint(train, val)  # data that cannot be read is refused before a folder is made
+        if val and val_collate_fn is None and isinstance(train, Items) and train.mixes():
+            raise UserError(
+                "collate_fn mixes the examples of a batch, as mixup does, so val_loss would not be "
+                "that of the held-out examples. Give fit a val_collate_fn that does not mix, such "
+                "as torch.utils.data.default_collate."
+            )
+        with claim(config, Hardware.join(config.device)) as config:
+            summary = _fit(Training(task, config, *data), reporters, val_collate_fn is not None)
+    end_training(task)
     return summary
 
 # %% ../../nbs/core/trainer.ipynb #75ace8db
-def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
+def _fit(
+    training: Training, reporters: Sequence[Reporter], has_val_collate: bool = False
+) -> dict[str, Any]:
     config, hardware, folder = training.config, training.hardware, training.folder
     data, source = data_fingerprint(training.train, training.val), resume_source(config)
     run = source[0] if source else folder
     newest, total = Checkpoints(run).last(), training.schedule.total
     step = source[1] if source else newest
-    check_data(run, data)
-    if (run / "config.json").exists() and not training.train.fingerprint:
-        notice(f"The examples have no fingerprint, so {run.name} cannot tell if they have changed.")
-    if (not source or step == total) and _is_finished(folder, step, total):
+    finished = (not source or step == total) and _is_finished(folder, step, total)
+    outline = outline_of(training.task, training.train, training.val)
+    if (run / "config.json").exists():
+        outline = _compare(training, run, outline, finished, has_val_collate)
+    if finished:
         return _finished(training)
     if step:
         training.restore(step, Checkpoints(run))
@@ -178,21 +197,49 @@ def _fit(training: Training, reporters: Sequence[Reporter]) -> dict[str, Any]:
     with hardware.keeping_randomness(), ExitStack() as stack:
         if config.gradient_checkpointing:
             stack.enter_context(blocks)
+        _study(training.objective, training.train, hardware)
         if config.fused_backward:
             check_fusable(training)
         else:
             fit_to_memory(training.passes, training.task, training.updater.applied > 0)
-        _study(training.objective, training.train, hardware)
         _say(training, _headline(training))
         hardware.wait()
         if hardware.is_main:
             take_over(run.resolve(), step, folder)
             held_out = training.val.fingerprint if training.val else ""
-            write_record(config, data, overruled(training), held_out)
+            write_record(config, data, overruled(training), held_out, outline)
             training._folder_id = folder.stat()
+            stack.callback(_settle_outline, training, outline)
         with _reporting(training, watchers):
             _loop(training, config.max_skipped)
             return finish(training)
+
+
+def _compare(
+    training: Training, run: Path, outline: Outline, finished: bool, has_val_collate: bool
+) -> Outline:
+    """Refuse other data or another task than `run` began with. Gives the outline to record."""
+    record, train, val = read_record(run), training.train, training.val
+    data, before = data_fingerprint(train, val), record.get("outline", {})
+    # Up to format 3 there was no val_collate_fn, and `collate_fn` may have mixed the hold-out.
+    may_differ = has_val_collate and record["format_version"] <= 3 and record["data"] != data
+    if may_differ and record["data"].startswith(train.fingerprint):
+        notice(f"{run.name} measures its held-out examples as val_collate_fn gives them from now.")
+    else:
+        check_data(run, data)
+    if not train.fingerprint:
+        notice(f"The examples have no fingerprint, so {run.name} cannot tell if they have changed.")
+    check_outline(run, before, outline, finished, resumed=bool(training.config.resume))
+    tell_of_sampling(before, outline, train=train, val=val)
+    return outline | {name: None for name in outline if before.get(name, "") is None}
+
+
+def _settle_outline(training: Training, outline: Outline) -> None:
+    """What has changed while the run trained is no setting, and is not compared next time."""
+    file = training.folder / "config.json"
+    kept = settled(outline, outline_of(training.task, training.train, training.val))
+    if kept != outline and file.exists():
+        write_json(file, read_record(training.folder) | {"outline": kept})
 
 
 def _is_finished(folder: Path, step: int, total: int) -> bool:
@@ -207,6 +254,9 @@ def _is_finished(folder: Path, step: int, total: int) -> bool:
 
 def _finished(training: Training) -> dict[str, Any]:
     facts, of_the_run = _read_summary(training.folder)
+    # Up to format 3, a run that diverged was exported like any other.
+    if of_the_run.get("diverged") and read_record(training.folder)["format_version"] > 3:
+        raise failure(training.folder)
     early = (
         f", early, at step {of_the_run['total_steps']}" if of_the_run.get("stopped_early") else ""
     )
@@ -220,18 +270,52 @@ def _finished(training: Training) -> dict[str, Any]:
     files = (export.folder / name for name in export.sizes or ["README.md"])
     has_export = training.hardware.smallest(int(all(file.exists() for file in files)))
     if not training.checkpoints._is_whole(facts["step"]):
-        remedy = "Load its export/." if has_export else "So is its export/."
-        notice(f"Its checkpoint is gone, so the model in memory is untrained. {remedy}")
+        if not hasattr(training.task, "config_class"):  # a recipe hands back no model
+            _load_export(training.task, export.folder)
+        elif not has_export:
+            notice("Its checkpoint is gone, and so is its export/.")
         return facts | of_the_run
     training.load_weights(facts["step"])
+    if changed := _metrics_again(training, facts):
+        facts |= changed
+        write_json(training.folder / "summary.json", facts | of_the_run)
     if not has_export:
         notice("Files are missing from its export/: writing it again.")
-        training.task.set_training(False)
+        end_training(training.task)
         task = training.whole_task()
         if training.hardware.is_main:
             write_export(task, training.config, facts)
         training.hardware.wait()
     return facts | of_the_run
+
+
+def _load_export(task: Task, export: Path) -> None:
+    try:
+        weights = load_file(export / "model.safetensors")
+        if task._extra_weights():
+            own = load_file(export / "criterion.safetensors")
+            weights |= {_CRITERION + name: weight for name, weight in own.items()}
+        load_weights(task.saved_weights(), weights, export)
+    except (FileNotFoundError, UserError) as error:
+        raise UserError(
+            f"The run's checkpoint is gone, and fit cannot load the model from {export}. "
+            "Load that as its README.md says, or train again in a new save_dir."
+        ) from error
+
+
+def _metrics_again(training: Training, facts: dict[str, Any]) -> dict[str, float]:
+    """The task's metrics that are new, or that now give another value. On the main rank only."""
+    task, config, hardware = training.task, training.config, training.hardware
+    if not (task._metrics and training.val):
+        return {}
+    _study(training.objective, training.train, hardware)
+    size = config.micro_batch_size or config.batch_size
+    found = evaluate(training.objective, training.val, hardware, size, None, training.whole_task())
+    return {
+        name: found[name]
+        for name in task._metrics
+        if name in found and not math.isclose(found[name], facts.get(name, math.nan), rel_tol=1e-4)
+    }
 
 
 def _standard_reporters(progress: bool, trackers: Sequence[str]) -> list[Reporter]:
@@ -257,7 +341,7 @@ def _say(training: Training, message: str) -> None:
 
 def _headline(training: Training) -> str:
     hardware, passes = training.hardware, training.passes
-    total = sum(weight.numel() for weight in training.task.model.parameters())
+    total = sum(weight.numel() for weight in training.objective.parameters())
     trainable = sum(weight.numel() for weight in passes.weights)
     size = f"{total:,}" if total == trainable else f"{trainable:,} trainable of {total:,}"
     used = {
