@@ -1,7 +1,7 @@
 """The runs of release 0.3, finished and half-way, give what that release gave.
 
 stored_runs/v3/make.py says how they were made. The data of a `mended` case is of a kind that the
-release misread, so such a run continues on other examples, and its losses may differ.
+release misread, so such a run continues on other examples, and says so.
 """
 
 import csv
@@ -122,10 +122,13 @@ def test_a_finished_run_stays_finished_and_can_be_lengthened(case, stored):
 
 
 @pytest.mark.parametrize("case", [name for name in RECIPE_CASES if "mended" in name])
-def test_a_run_on_misread_data_opens_and_continues_with_its_hold_out(case, stored):
+def test_a_misread_run_continues_on_corrected_data_with_its_hold_out(case, stored, capsys):
     assert_same_hold_out("halfway", stored)
     assert generates_as("halfway", trainlib.export("halfway", device="cpu"), stored)
+    capsys.readouterr()
     assert train(stored, "halfway")["total_steps"] == STEPS
+    assert ("sRGB" if stored["recipe"] == "flow" else "review") in capsys.readouterr().out
+    assert losses("halfway") != pytest.approx(losses("finished"), rel=2e-3)
     assert losses("halfway")[:HALF] == losses("finished")[:HALF]
     assert all(map(math.isfinite, losses("halfway")))
     assert_same_hold_out("halfway", stored)

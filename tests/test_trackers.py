@@ -66,7 +66,7 @@ def test_comet_offline(tmp_path, capsys):
     assert all(word in text for word in ("my-run", "epoch_loss", "a preview", "image", "audio"))
 
 
-def track_in_three_starts(folder, name, capsys):
+def track_in_three_starts(folder, name, capsys, last_name="renamed"):
     """Stopped at step 2; then killed at step 5, which loses that step; then renamed and ended."""
     settings = {"trackers": name, "eval_every": 2, "save_every": 4}
     with pytest.raises(Stopped):
@@ -74,16 +74,17 @@ def track_in_three_starts(folder, name, capsys):
     with pytest.raises(Stopped):
         train(folder, Previewing(), [At(5)], **settings)
     shutil.rmtree(folder / "checkpoints/step_000005")
-    folder = folder.rename(folder.with_name("renamed"))
+    folder = folder.rename(folder.with_name(last_name))
     train(folder, Previewing(), **settings)
     assert "failed" not in capsys.readouterr().out
     return folder
 
 
-def test_a_continued_run_is_one_run_and_one_curve_in_tensorboard(tmp_path, capsys):
+@pytest.mark.parametrize("last_name", ["run", "renamed"])
+def test_a_continued_run_is_one_run_and_one_curve_in_tensorboard(tmp_path, capsys, last_name):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    run = track_in_three_starts(tmp_path / "run", "tensorboard", capsys)
+    run = track_in_three_starts(tmp_path / "run", "tensorboard", capsys, last_name)
     events = EventAccumulator(str(run / "tensorboard/run")).Reload()
     for name, log in {"batch_loss": "train_log.csv", "val_loss": "eval_log.csv"}.items():
         logged, shown = read_log(run / log), events.Scalars(name)
