@@ -92,7 +92,8 @@ def test_fit_learns_on_cuda_what_it_learns_on_a_cpu(tmp_path):
 def test_a_lesson_runs_on_cuda(tmp_path, lesson):
     import papermill
 
-    settings = {"preset": "smoke", "device": "cuda"}
+    device = None if lesson == "09_scaling_out" else "cuda"  # it takes CUDA if there are two cards
+    settings = {"preset": "smoke", "device": device}
     ran = papermill.execute_notebook(
         NBS / f"{lesson}.ipynb", tmp_path / "out.ipynb", settings, progress_bar=False, cwd=tmp_path
     )

@@ -108,7 +108,7 @@ def _decode(file: Path | IO[bytes], corrected: bool) -> tuple[Image.Image, Look]
         picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     converted = _in_srgb(picture, profile)
     picture = converted or picture
-    brightest = int(np.max(picture.convert("RGB"))) if has_16_bits else 0
+    brightest = int(np.asarray(picture.convert("RGB")).max()) if has_16_bits else 0
     return _on_white(picture), Look(picture.size, converted is not None, brightest)
 
 
