@@ -15,6 +15,7 @@ from toy import At, flat
 
 from trainlib import BucketSampler, Supervised, TrainConfig, fit
 from trainlib.core.errors import Stopped
+from trainlib.core.hardware import import_bitsandbytes
 from trainlib.core.reporting import read_log
 
 WEIGHT, ROWS, STEPS = torch.tensor([1.0, 9.0, 3.0]), 28, 6
@@ -215,6 +216,11 @@ def test_a_model_from_pretrained_trains_with_its_dropout_under_a_new_head(tmp_pa
     assert modes_in_training(tmp_path / "head", model, data) == []
     wrapped = nn.Sequential(loaded())
     assert modes_in_training(tmp_path / "wrapped", wrapped, data, nn.CrossEntropyLoss()) == []
+    import_bitsandbytes()
+    import peft
+
+    adapted = peft.get_peft_model(loaded(), peft.LoraConfig(task_type="SEQ_CLS"))
+    assert modes_in_training(tmp_path / "adapted", adapted, data) == []
     model = loaded().train()
     model.bert.pooler.eval()
     assert "bert.pooler" in modes_in_training(tmp_path / "chosen", model, data)

@@ -259,7 +259,7 @@ def check_outline(run: Path, before: Outline, now: Outline, finished: bool, resu
     changed = [name for name in now if before.get(name) and now[name] not in (None, before[name])]
     if data := list(filter(_is_data, changed)):
         raise UserError(
-            f"The data is not what {run} was trained on: {', '.join(data)} has changed. "
+            f"The data is not what {run} was trained on: it differs in {', '.join(data)}. "
             "Restore it to continue, or use a new save_dir."
         )
     accepted = () if finished else _CODE if resumed else f"{_CODE}the task"

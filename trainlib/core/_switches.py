@@ -27,8 +27,8 @@ def _is_asleep(module: nn.Module) -> bool:
 
 
 def _held_still(model: nn.Module) -> Iterator[nn.Module]:
-    """What does not wake with the rest. If a part is awake already, nothing frozen does."""
-    is_asleep = _is_asleep(model)
+    """What does not wake with the rest. Under a head that is awake, nothing frozen does."""
+    is_asleep = _is_asleep(model) or hasattr(model, "peft_config")  # peft's adapters begin awake
     for part in model.modules():
         if _is_frozen(part) and (hasattr(part, "track_running_stats") or not is_asleep):
             yield from part.modules()
