@@ -282,7 +282,7 @@ def _select_split(found: Found, config: SpeechFields, assets: Path) -> tuple[Sel
         shards, skipped = encode_recordings(part.items, assets, config), part.skipped
         train, held = _with_strings(part.items, config, bool(found.data.held))
         marked = np.intersect1d(np.flatnonzero(part.marked()), train)
-        if drops_marked(np.isin(train, marked).reshape(len(train), -1).any(1).tolist()):
+        if len(marked) and drops_marked([bool(row.any()) for row in np.isin(train, marked)]):
             dropped = marked.tolist()
     other = _select_held(found, config, assets) if found.data.held else Selection(shards, held)
     return Selection(shards, train, skipped, dropped), other
