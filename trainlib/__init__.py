@@ -25,7 +25,11 @@ if TYPE_CHECKING:
         train as train,
     )
     from trainlib.core.config import TrainConfig as TrainConfig
-    from trainlib.core.errors import Stopped as Stopped, UserError as UserError
+    from trainlib.core.errors import (
+        Diverged as Diverged,
+        Stopped as Stopped,
+        UserError as UserError,
+    )
     from trainlib.core.losses import (
         IGNORE as IGNORE,
         Loss as Loss,
@@ -63,7 +67,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "api": "chat check compare evaluate export generate load preview train",
     "core.config": "TrainConfig",
-    "core.errors": "Stopped UserError",
+    "core.errors": "Diverged Stopped UserError",
     "core.losses": "IGNORE Loss MedianBalancer token_loss",
     "core.recipe": "Recipe",
     "core.reporting": "Reporter",
