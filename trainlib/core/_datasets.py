@@ -189,13 +189,14 @@ class Items(Examples):
         with _isolated(self.on_gpu):
             # With the shortest last, the padding of the others stays as it is.
             items = sorted(self._items(Rows(self._spaced(9))), key=_size, reverse=True)
-            pair = items[:-1], [*items[:-2], items[-1]]
-            return any(
-                _spreads(
-                    *(self._collated(tree_map(_copy, some), seed) for some in pair), len(pair[0])
+            one, other = items[:-1], [*items[:-2], items[-1]]
+            for seed in range(24):
+                before, after = (
+                    self._collated(tree_map(_copy, some), seed) for some in (one, other)
                 )
-                for seed in range(24)
-            )
+                if _spreads(before, after, len(one)):
+                    return True
+        return False
 
 
 def _size(item: Any) -> int:

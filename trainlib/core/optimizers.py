@@ -198,7 +198,8 @@ class Updater:
         earlier = {name for names in layout for name in names}
         self.applied = state["applied"]
         self._begin(earlier)
-        moments, groups = {}, {}
+        moments: dict[str, dict[str, Any]] = {}
+        groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
         for names, saved in zip(layout, state["optimizers"], strict=False):
             moments |= {names[number]: own for number, own in saved["state"].items()}
             groups[tuple(names)] = saved["param_groups"]
