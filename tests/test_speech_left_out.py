@@ -92,9 +92,9 @@ def test_eval_counts_what_it_leaves_out_and_says_why(name, trained, tmp_path, ca
     data = table(tmp_path / "a.csv", rows(marked=[0])[:6] + wordy)
     for _ in ("encoding", "from the cache"):
         capsys.readouterr()
-        examples = api.find_recipe(name).load(run).read(data)
+        found = api.evaluate(run, data, device="cpu")
         printed = capsys.readouterr().out
-        assert (len(examples), examples.skipped) == (5, 5) and "Skipped 5" in printed
+        assert (found["examples"], found["examples_skipped"]) == (5, 5) and "Skipped 5" in printed
         assert {"tts": "over max_text_len", "voice": "too short for its"}[name] in printed
 
 

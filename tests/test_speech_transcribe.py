@@ -204,6 +204,17 @@ def test_no_cell_is_a_formula_and_each_reads_back(tmp_path, heard, cell):
     assert row["text"][0] == row["speaker"][0] == "'" and item.text == item.speaker == cell
 
 
+@pytest.mark.parametrize("place", ["export", "export/new", "samples", "assets/new", "checkpoints"])
+def test_nothing_is_written_into_a_runs_own_folders(tmp_path, heard, gpt_run, place):
+    recording(tmp_path / "a.wav", SAID[:1])
+    run = shutil.copytree(gpt_run, tmp_path / "run")
+    before = contents(run)
+    (tmp_path / "linked").mkdir()
+    (tmp_path / "linked/clips").symlink_to(run / place)
+    for out in (run / place, tmp_path / "linked"):
+        assert transcribe(tmp_path / "a.wav", out) == 2 and contents(run) == before
+
+
 def test_the_doubts_of_one_clip_are_counted(tmp_path, heard, capsys):
     recording(tmp_path / "a.wav", SAID[:1])
     assert transcribe(tmp_path / "a.wav", tmp_path / "out") == 0

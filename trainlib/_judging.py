@@ -15,7 +15,7 @@ import torch
 from ._outputs import Guard, paths_among
 from ._prompts import json_line
 from .core._manifest import explaining_damage
-from .core.errors import UserError, unknown
+from .core.errors import UserError, notice, unknown
 from .core.evaluation import _sums, evaluate, judging
 from .core.files import write_text
 from .core.hardware import Hardware
@@ -67,7 +67,7 @@ def with_intervals(recipe: Recipe[Any], examples: Examples, hardware: Hardware) 
     size = recipe.config.micro_batch_size or recipe.config.batch_size
     measures = evaluate(Objective(recipe), examples, hardware, size)
     margins, shares = _margins(recipe, examples, hardware, size), recipe._shares(examples)
-    found = measures | {"examples": len(examples)}
+    found = measures | {"examples": len(examples), "examples_skipped": examples.skipped}
     for name, value in measures.items():
         if name in shares and shares[name] != len(examples):
             found[f"{name}_examples"] = shares[name]
@@ -156,6 +156,8 @@ def judge(
         recipe.config = recipe.config.replace(compile=False, cache_dir=None, **reading)
         recipe._memo = {}
         examples = _examples_to_judge(recipe, data_path)
+        if examples.skipped and not data_path:
+            notice(f"Skipped {examples.skipped} of the hold-out, listed in the run's skipped.txt.")
         hardware = Hardware.choose(recipe.config, recipe.fp16_problem)
         found = with_intervals(recipe, examples, hardware)
         if draft:

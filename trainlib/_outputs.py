@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from huggingface_hub import constants
 
 from .core._manifest import MANIFEST, Manifest, checksum
-from .core._ownership import FILES, MARKER
+from .core._ownership import FILES, FOLDERS, MARKER
 from .core.errors import UserError
 from .core.files import _expanded, fingerprint, user_cache
 from .data.reading import sample_path
@@ -129,6 +129,14 @@ class Guard:
                 raise UserError(
                     f"{out} {where} an input that must stay as it is. Give another out."
                 )
+
+    def protect_folder(self, out: Path) -> None:
+        """Refuse a folder to add files to, if it lies in an export or in a run's own folders."""
+        self.protect(out)
+        for folder in (out.resolve(), *out.resolve().parents):
+            is_own = folder.name in FOLDERS and _is_run(folder.parent)
+            if is_own or (folder / "trainlib.json").exists():
+                raise UserError(f"{out} is part of a run or of an export. Give another out.")
 
     def check(self, out: Path) -> None:
         """Refuse a file that may not be written."""

@@ -278,12 +278,14 @@ def _transcribe(words: Sequence[str]) -> None:
     from trainlib.families.speech._labelling import transcribe
 
     values |= {name: coerce(name, values[name], flags[name][1]) for name in flags.keys() & values}
-    Guard().protect(Path(values["out"]).expanduser())
+    Guard().protect_folder(out := Path(values["out"]).expanduser())
+    Guard().protect_folder(out / "clips")  # which may be a link
     added = transcribe(**values)
     say(
         f"Added {added['clips']} clips to {Path(values['out'], 'metadata.csv')}, and left out "
         f"{added['wordless']} with no words. Check the {added['doubtful']} that have a note in its "
-        "review column. Train only on voices that you have the right to use."
+        "review column: training leaves each out until you empty that cell. Train only on voices "
+        "that you have the right to use."
     )
 
 
