@@ -1,6 +1,7 @@
 """A `ClassLabel` column is read as its names, by every recipe."""
 
 import json
+from dataclasses import replace
 from io import BytesIO
 
 import pyarrow as pa
@@ -76,6 +77,13 @@ def test_captions_are_the_names(tmp_path, name, media):
     path = published(tmp_path / name, label=[0, 1, -1], **media)
     found = read_set(FlowConfig.from_preset("smoke", text_column="label", progress=False), path)
     assert found.captions == ["cat", "dog"] and len(found.skipped) == 1
+
+
+def test_an_older_run_keeps_the_numbers_and_its_cache_serves_no_new_run(tmp_path):
+    path = published(tmp_path / "pets.parquet", label=[0, 1], image=[png("red"), png("blue")])
+    config = FlowConfig.from_preset("smoke", text_column="label", progress=False)
+    assert read_set(replace(config, _began=3), path).captions == ["0", "1"]
+    assert read_set(config, path).captions == ["cat", "dog"]
 
 
 def test_a_voice_speaks_as_a_named_speaker(tmp_path):

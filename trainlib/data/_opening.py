@@ -33,6 +33,7 @@ class Reading:
     corrected: bool = True
     row_limit: int = MAX_LINE
     first_bytes: int | None = None  # for a sample: about so much is read of each file
+    class_names: bool = True  # an older run's model and speakers were made from the labels' numbers
 
     def __post_init__(self) -> None:
         try:
@@ -45,14 +46,15 @@ class Reading:
 
     @classmethod
     def of(cls, config: RecipeConfig) -> Self:
-        return cls(config.encoding, config.data_format, corrected=config._began > 2)
+        began = config._began
+        return cls(config.encoding, config.data_format, corrected=began > 2, class_names=began > 3)
 
     def fingerprint(self, files: Iterable[Path], *settings: object) -> str:
         """A name for what these files give when they are read in this way."""
         if self.first_bytes:  # a sample's cache is thrown away, and hashing all would take long
             return fingerprint([], list(map(str, files)), *settings)
         own = [self.encoding, self.data_format] if self.corrected else []
-        return fingerprint(files, *settings, *own)
+        return fingerprint(files, *settings, *own, *["class names"] * self.class_names)
 
 
 USUAL = Reading()

@@ -213,7 +213,7 @@ def _binary_objects(
                 else _arrow_batches(file, share),
             )
             rows = (
-                labelled_rows(batch) if how.corrected else batch.to_pylist() for batch in batches
+                labelled_rows(batch) if how.class_names else batch.to_pylist() for batch in batches
             )
             yield from enumerate(chain.from_iterable(rows), 1)
         except (ArrowException, ValueError, OSError, OverflowError) as error:
