@@ -56,9 +56,9 @@ def test_an_export_in_bf16_is_half_the_size_and_still_works(name, own, tmp_path)
     assert small.generate(name, run, small.out_for(name, tmp_path)) == 0
 
 
-def tuned_from_bf16(folder, **fields):
+def tuned_from_bf16(folder, spread=0.2, **fields):
     """A chat run on a base whose weights are all bf16 numbers, as those of most bases are."""
-    model = save_base(folder / "base", train_tokenizer([""], 259))
+    model = save_base(folder / "base", train_tokenizer([""], 259), initializer_range=spread)
     model.bfloat16().save_pretrained(folder / "base")
     tune(folder, SKY, **fields)
     return folder / "run"
@@ -97,7 +97,7 @@ def test_a_gguf_file_keeps_light_tuning_or_is_refused(lightly_tuned, tmp_path):
 
 
 def test_the_card_of_a_rounded_export_has_its_own_measures(tmp_path):
-    run = tuned_from_bf16(tmp_path)
+    run = tuned_from_bf16(tmp_path, spread=1.0)  # so that rounding shows in four digits
     summary, whole = read_json(run / "summary.json"), on_card(run, "val_perplexity")
     rounded = api.evaluate(api.export(run, dtype="bf16"))["val_perplexity"]
     assert on_card(run, "val_perplexity") == f"{rounded:.4g}" != whole
