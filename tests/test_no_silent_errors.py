@@ -218,12 +218,14 @@ def test_the_concrete_recipe_of_a_new_family_is_found(tmp_path, monkeypatch, bas
 
 
 def test_examples_with_no_fingerprint_are_not_taken_for_the_same_in_silence(tmp_path, capsys):
-    for seed in (0, 1):
+    same, other = toy.examples(seed=0), toy.examples(seed=1)
+    same.fingerprint = other.fingerprint = ""
+    for _ in range(2):
         assert capsys.readouterr().out == ""
-        data = toy.examples(seed=seed)
-        data.fingerprint = ""
-        toy.train(tmp_path, data=data)
-    assert "cannot tell if they have changed" in capsys.readouterr().out
+        toy.train(tmp_path, data=same)
+    assert "train has no fingerprint" in capsys.readouterr().out
+    with pytest.raises(UserError, match="is not what"):
+        toy.train(tmp_path, data=other)
 
 
 class Planted:

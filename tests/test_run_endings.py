@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import own_worker
 import pytest
 import small
 import toy
@@ -96,6 +97,11 @@ def test_a_run_that_skips_its_updates_has_diverged(tmp_path, allowed, sign):
     with pytest.raises(UserError, match=f"diverged: .*{sign}") as caught:
         toy.train(tmp_path, task, [poison], total_steps=20, max_skipped=allowed)
     assert caught.type is trainlib.Diverged and not (tmp_path / "export").exists()
+
+
+def test_a_first_batch_with_no_targets_is_no_sign_of_divergence(tmp_path):
+    assert own_worker.run(tmp_path, own_worker.classifier(), own_worker.Augmented())["step"] == 7
+    assert (tmp_path / "train_log.csv").read_text().splitlines()[1].startswith("1,0.0,")
 
 
 def test_a_longer_run_that_diverges_keeps_the_earlier_export(tmp_path):

@@ -20,8 +20,15 @@ from .core.evaluation import _sums, evaluate, judging
 from .core.files import write_text
 from .core.hardware import Hardware
 from .core.passes import Objective, add_sums
-from .core.recipe import Recipe, _build, _examples_to_judge, _label, chosen_step
-from .core.runs import _recorded, read_record
+from trainlib.core.recipe import (
+    Recipe,
+    _build,
+    _config_here,
+    _examples_to_judge,
+    _label,
+    chosen_step,
+)
+from .core.runs import _recorded
 from .core.task import Examples
 
 # %% ../nbs/judging.ipynb #0c5f1211
@@ -109,13 +116,11 @@ def _recipe_to_judge(
         run.absolute().name == "export" and (home / "train_log.csv").exists()
     )
     if in_a_run:
-        config = _recorded(kind.config_class, read_record(home)).replace(
-            save_dir=str(home), device=device
-        )
+        config = _config_here(kind, home, device)
     elif has_data:
-        config = kind.config_class(
-            **_label(run)["config"], device=device, _began=_label(run)["began"]
-        )
+        label = _label(run) | {"given": kind.config_class.options()}
+        config = _recorded(kind.config_class, label, str(run / "trainlib.json"))
+        config = config.replace(device=device, cache_dir=None)
     else:
         raise UserError(
             f"{run} is an export, which holds no data. Give a data_path to evaluate on."
@@ -153,7 +158,7 @@ def judge(
     guard = Guard([run], paths_among([data_path]), overwrite)
     with guard.writing(out) if out else nullcontext() as draft:
         recipe, step = _recipe_to_judge(kind, run, checkpoint, device, bool(data_path))
-        recipe.config = recipe.config.replace(compile=False, cache_dir=None, **reading)
+        recipe.config = recipe.config.replace(compile=False, **reading)
         recipe._memo = {}
         examples = _examples_to_judge(recipe, data_path)
         if examples.skipped and not data_path:

@@ -63,11 +63,15 @@ def divergence(losses: Sequence[float], held_out: Sequence[float], skipped: int)
         return f"its held-out loss is {held_out[-1]}"
     if not finite or (held_out and not _rose(held_out[0], held_out[-1], 0.1)):
         return None
-    late = finite[-math.ceil(len(finite) / 10) :]
-    rose = _rose(finite[0], fmean(late), 0.1 if held_out else 1.0)
-    if rose and (held_out or _rose(finite[0], median(finite[1:][-max(len(late), 9) :]), 1.0)):
-        return f"its loss went from {finite[0]:.4g} to {fmean(late):.4g}"
-    return None
+    first = next(filter(None, finite), 0.0)  # a batch whose targets are all ignored has a loss of 0
+    late = fmean(finite[-math.ceil(len(finite) / 10) :])
+    if held_out:
+        rose = _rose(first, late, 0.1)
+    else:  # the first batch may have been an easy one, so the next few must bear it out
+        early = median(finite[:9])
+        rose = _rose(first, late, 1) and (_rose(early, late, 1) or _rose(first, early, 9))
+        rose = rose and _rose(first, median(finite[-9:]), 1)
+    return f"its loss went from {first:.4g} to {late:.4g}" if rose else None
 
 
 def sign_of_divergence(run: Path) -> str | None:

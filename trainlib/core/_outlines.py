@@ -237,6 +237,8 @@ def outline_of(task: Task, train: Examples, val: Examples | None) -> Outline:
         given = examples.examples if isinstance(examples, _Ahead) else examples
         if isinstance(given, Items):
             outline |= _data(name, given.dataset)
+        elif given and not given.fingerprint:
+            outline |= _data(name, given)
     return outline
 
 
@@ -283,7 +285,9 @@ def tell_of_sampling(before: Outline, now: Outline, **sets: Examples | None) -> 
     """Say how much was compared of each data set that could not be compared whole."""
     for name, examples in sets.items():
         parts = [bool(before.get(key) and now[key]) for key in now if key.partition(".")[0] == name]
-        if examples and not all(parts) and len(examples) > SAMPLED:
+        if examples and not examples.fingerprint:
+            notice(f"{name} has no fingerprint, so only the lists and arrays in it were compared.")
+        elif examples and not all(parts) and len(examples) > SAMPLED:
             notice(
                 f"To see that {name} is unchanged, {SAMPLED} of its {len(examples):,} items were "
                 f"compared{', and the lists and arrays that it holds' * any(parts)}."

@@ -9,6 +9,7 @@ import shlex
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -34,6 +35,7 @@ from trainlib.core.files import (
     _own_folder,
     check_format,
     read_json,
+    read_json_as,
     write_json,
 )
 from .hardware import Hardware, alone
@@ -401,19 +403,25 @@ def exported(kind: type[Recipe[Any]], run: Path, device: str = "auto") -> Iterat
             yield folder
 
 
+@dataclass
+class _Label:
+    recipe: str
+    config: dict[str, Any] = field(default_factory=dict)
+    format_version: int = 1
+
+
 def _label(export: Path) -> dict[str, Any]:
     """An export's trainlib.json, with what earlier releases left out of it."""
-    label = read_json(export / "trainlib.json") if (export / "trainlib.json").exists() else {}
+    label = {}
+    if (file := export / "trainlib.json").exists():
+        check_format(read_json_as(_Label, file).format_version, export)
+        label = read_json(file)
     return {"began": label.get("format_version", FORMAT_VERSION), "config": {}} | label
 
 
 def recipe_name(run: Path) -> str:
     """Which recipe made a run or an export."""
-    label = run / "trainlib.json"
-    record = read_json(label) if label.exists() else read_record(run)
-    if not isinstance(record, dict) or "recipe" not in record:
-        raise UserError(f"{label} names no recipe. Copy the export again.")
-    check_format(record.get("format_version", 1), run)
+    record = _label(run) if (run / "trainlib.json").exists() else read_record(run)
     if (name := record["recipe"]) is None:
         raise UserError(f"{run} was trained with `fit`, so only your own code can build its model.")
     return name

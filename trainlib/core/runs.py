@@ -7,7 +7,7 @@ __all__ = ['read_record', 'write_record', 'check_data', 'resume_source', 'copy_f
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ from trainlib.core.files import (
     atomic_folder,
     check_format,
     read_json,
+    read_json_as,
     write_json,
 )
 from .hardware import Hardware
@@ -35,17 +36,37 @@ from .reporting import _whole_lines
 _C = TypeVar("_C", bound=TrainConfig)
 
 
+@dataclass
+class _Versioned:
+    format_version: int
+
+
+@dataclass
+class _Record:
+    """What the config.json of every format has."""
+
+    recipe: str | None
+    config: dict[str, Any]
+    given: list[str]
+    data: str
+
+
 def read_record(run: str | Path) -> dict[str, Any]:
     """The contents of a run's config.json."""
     file = _expanded(run) / "config.json"
     record = read_json(file) if file.is_file() else {}
     if not isinstance(record, dict) or "format_version" not in record:
         raise UserError(f"{run} is not a run folder: it has no config.json that trainlib wrote.")
-    check_format(record["format_version"], Path(run))
+    check_format(read_json_as(_Versioned, file).format_version, Path(run))
+    read_json_as(_Record, file)
     return {"began": 1, "in_effect": {}} | record
 
 
-def _recorded(kind: type[_C], record: dict[str, Any]) -> _C:
+def _recorded(kind: type[_C], record: dict[str, Any], file: str = "The run's config.json") -> _C:
+    for name in sorted(record["config"].keys() - kind.options().keys()):
+        raise UserError(
+            f"{file} has the unknown setting {name!r}. Restore it, or upgrade trainlib."
+        )
     return kind(**record["config"], given=frozenset(record["given"]), _began=record["began"])
 
 
@@ -93,6 +114,9 @@ def _has_moved(before: object, now: object) -> bool:
     return not Path(before).exists() and Path(before).name == Path(now).name
 
 
+_OF_THIS_MACHINE = {"save_dir", "resume", "device", "micro_batch_size", "cache_dir"}
+
+
 def _reconcile(config: _C, run: Path, resuming: bool) -> _C:
     record, now, options = read_record(run), _stored_values(config), config.options()
     if record["recipe"] != getattr(config, "recipe", None):
@@ -117,7 +141,9 @@ def _reconcile(config: _C, run: Path, resuming: bool) -> _C:
             f"{run} holds a run with other settings: {'; '.join(changes)}. Nothing was changed. "
             "Use a new save_dir; with resume, lr and the length of a run may change."
         )
-    mine = (chosen & open_to_change) | {"save_dir", "resume", "device", "micro_batch_size"}
+    mine = (chosen & open_to_change) | (_OF_THIS_MACHINE & options.keys())
+    if config.given is None and config.export_weights == "auto":  # nothing was said of it
+        mine.remove("export_weights")
     values = stored | {name: getattr(config, name) for name in mine}
     remembered = set(record["given"]) | (given if resuming else set())
     given = remembered | (given & open_to_change)

@@ -227,8 +227,6 @@ def _compare(
         notice(f"{run.name} measures its held-out examples as val_collate_fn gives them from now.")
     else:
         check_data(run, data)
-    if not train.fingerprint:
-        notice(f"The examples have no fingerprint, so {run.name} cannot tell if they have changed.")
     check_outline(run, before, outline, finished, resumed=bool(training.config.resume))
     tell_of_sampling(before, outline, train=train, val=val)
     return outline | {name: None for name in outline if before.get(name, "") is None}
