@@ -18,6 +18,10 @@ from trainlib.core.reporting import read_log
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 NBS = Path(__file__).parents[1] / "nbs"
 ON_CUDA = small.QUICK | {"device": "cuda", "progress": False, "preview_every": 4}
+LESSONS = [  # 08 times a card's peak, and profiles its kernels
+    pytest.param(file.stem, marks=[pytest.mark.real_gpu] * (file.stem == "08_speed"))
+    for file in sorted(NBS.glob("[0-9]*.ipynb"))
+]
 
 
 @pytest.fixture(scope="module", params=api.recipe_names())
@@ -88,7 +92,7 @@ def test_fit_learns_on_cuda_what_it_learns_on_a_cpu(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lesson", sorted(file.stem for file in NBS.glob("[0-9]*.ipynb")))
+@pytest.mark.parametrize("lesson", LESSONS)
 def test_a_lesson_runs_on_cuda(tmp_path, lesson):
     import papermill
 
