@@ -6,7 +6,7 @@ import io
 import os
 import re
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 import nbformat
@@ -31,6 +31,11 @@ def as_last_shown(outputs: list[Any]) -> list[Any]:
             kept[-1].text = re.sub(r".*\r(?!\n)", "", kept[-1].text + output.text)
         else:
             kept.append(output)
+    for output in kept:
+        if "name" in output:  # a lesson's scratch folder is a path of this machine
+            output.text = re.sub(
+                re.escape(gettempdir()) + r"[/\\]trainlib-\w+", "scratch", output.text
+            )
     return kept
 
 

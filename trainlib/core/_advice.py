@@ -106,8 +106,8 @@ def name_the_export(training: Training, exported: int) -> None:
     other = best if exported == last else last
     how = f"trainlib export {shlex.quote(str(training.folder))} --checkpoint {other}"
     if not hasattr(training.task, "config_class"):
-        how = f"its weights are in {checkpoints.path(other)}"
+        how = f"its weights are in the run's checkpoints/{checkpoints.path(other).name}"
     notice(
-        f"Exported step {exported}. The held-out {name} was best at step {best}, with "
+        f"Exported step {exported}. On held-out data, {name} was best at step {best}, with "
         f"{at_best:.4g}, and is {at_last:.4g} at the last. For step {other}: {how}"
     )
