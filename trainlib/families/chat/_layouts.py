@@ -191,7 +191,7 @@ def _history(row: Row) -> list[Message]:
 
 def _question(row: Row, column: str, named: bool) -> list[Message]:
     """All that comes before the reply, in a layout of two columns."""
-    asked = [
+    asked: list[Message] = [
         message | {"weight": 0} if message["role"] == "assistant" else message  # only read
         for message in _side(row, column, "user")
     ]

@@ -188,7 +188,7 @@ _WORD = r"▁?[^\n\t▁]+"
 
 
 def _normalizer_for_layout(own: Any) -> Any:
-    steps = own if isinstance(own, normalizers.Sequence) else [own]
+    steps: Any = own if isinstance(own, normalizers.Sequence) else [own]
     folding = normalizers.Replace, normalizers.Strip
     return normalizers.Sequence(
         [
