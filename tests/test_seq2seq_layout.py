@@ -32,7 +32,8 @@ def test_they_come_back_from_trainlib_and_from_transformers(tmp_path, base):
 
 
 def test_the_measures_miss_them_when_the_model_does(tmp_path):
-    assert train(tmp_path, ["one two three"] * 40, total_steps=60)["exact_match"] == 1
+    train(tmp_path, ["one two three"] * 40, total_steps=120, lr=1e-2, dropout=0)
+    assert api.generate(tmp_path / "run", "say 7", device="cpu") == "one two three"
     other = write_pairs(tmp_path / "b.jsonl", [("say 7", TARGET)])
     measures = api.evaluate(tmp_path / "run", other, device="cpu")
     assert measures["exact_match"] == 0 and measures["chrf"] < 70
