@@ -14,7 +14,15 @@ import torch
 from ._metrics import Judged, by_example, score
 from .hardware import Hardware
 from .memory import OutOfMemory, fits
-from .passes import Objective, _explaining_refusals, _terms, add_sums, load_batch, read
+from trainlib.core.passes import (
+    Objective,
+    _explaining_refusals,
+    _terms,
+    add_sums,
+    load_batch,
+    read,
+    rows_at_once,
+)
 from .samplers import Indices, Rows, cut
 from .task import Batch, Examples, Sums, Task
 
@@ -54,7 +62,10 @@ def _sums(
     task, buckets, parts = objective.task, examples.buckets()[indices], []
     judged: Judged = {}
     groups = [Rows(indices[buckets == bucket], int(bucket)) for bucket in np.unique(buckets)]
-    pieces = [piece for rows in groups for piece in cut(rows, size, hardware.rank, hardware.ranks)]
+    pieces = []
+    for rows in groups:
+        most = rows_at_once(examples, rows.bucket, size, hardware)
+        pieces += cut(rows, most, hardware.rank, hardware.ranks)
     examples._expect(iter(pieces))
     for piece in pieces:
         batch = load_batch(examples, piece, hardware.device)

@@ -5,6 +5,7 @@ __all__ = ['Batch', 'Sums', 'Examples', 'data_fingerprint', 'Task', 'Tensors', '
 
 # %% ../../nbs/core/task.ipynb #d8c33470
 import hashlib
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -71,6 +72,10 @@ class Examples(ABC):
     def buckets(self) -> Indices:
         """Each example's bucket. A higher number must not need less memory."""
         return np.zeros(len(self), dtype=np.int64)
+
+    def _at_once(self, bucket: int) -> int:
+        """The most rows of a bucket in a micro-batch, where memory cannot be found by trying."""
+        return sys.maxsize
 
     def _expect(self, plan: Iterator[Rows], at_once: int = 1) -> None:
         """Hear which batches will be asked for next, `at_once` of them with no pause between."""

@@ -347,10 +347,11 @@ def _headline(training: Training) -> str:
         "CUDA graphs": passes.replayer,
         "sharded": training.sharded,
     }
+    at_once = passes._rows_of(int(training.train.buckets().min()), passes.size)
     extras = "".join(f", {name}" for name in used if used[name])
     return (
         f"{size} parameters on {hardware.ranks} x {hardware.device.type}, "
         f"{hardware.precision}{extras}\n{training.schedule.total:,} updates of "
         f"{training.config.examples_per_update} from {len(training.train):,} examples, "
-        f"{passes.size} at a time" + f"; continuing from step {training.step}" * bool(training.step)
+        f"{at_once} at a time" + f"; continuing from step {training.step}" * bool(training.step)
     )
