@@ -19,6 +19,7 @@ from numpy.lib import format as npy
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from ...core._templates import limiting_templates
 from ...core.errors import UserError
 from ...core.files import cached, fingerprint, read_json, write_json
 from ...core.hardware import is_modern_gpu
@@ -43,7 +44,8 @@ def caption_tokens(tokenizer: Any, caption: str, limit: int) -> tuple[list[int],
     head = tail = ""
     if tokenizer.chat_template:
         turn = [{"role": "user", "content": "\ue000"}]
-        text = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+        with limiting_templates():
+            text = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
         head, _, tail = text.partition("\ue000")
     options = {"add_special_tokens": not tokenizer.chat_template, "verbose": False}
     found = tokenizer(head + caption + tail, return_offsets_mapping=True, **options)
