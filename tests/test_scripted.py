@@ -450,9 +450,9 @@ def test_full_has_the_reference_settings():
     assert expected.items() <= ScriptedConfig.from_preset("full").to_dict().items()
 
 
-def test_cpu_keeps_to_its_time_on_a_long_text():
+def test_cpu_reads_a_long_text_once():
     config = ScriptedConfig.from_preset("cpu", data_path=sample_path("plays"))
-    assert config.total_steps and config.epochs is None
+    assert config.epochs == 1 and config.total_steps is None
 
 
 @needs_cuda

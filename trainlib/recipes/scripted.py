@@ -19,6 +19,7 @@ from ..core.errors import UserError, notice, say
 from ..core.files import read_json, write_json
 from ..core.hardware import pick_device
 from ..core.losses import Loss, token_loss
+from ..core.presets import epochs_within
 from ..core.pretrained import locate
 from ..core.task import Batch
 from ..data._documents import TextFields, find_text, size_of
@@ -89,7 +90,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "save_each_epoch": True,
     },
 }
-_LONG_TEXT = {"cpu": (60_000, 50), "gpu": (2_000_000, 2500)}  # over so many bytes, so many updates
+_BUDGETS = {"cpu": 120e3, "gpu": 10e6}  # the bytes that a run has time to read
 
 # %% ../../nbs/recipes/scripted.ipynb #c0874dbb
 @dataclass(frozen=True, kw_only=True)
@@ -121,10 +122,8 @@ class ScriptedConfig(TextFields):
             return values | {"from_config": "base_model" not in given}
         if not path:
             return values | {"preview_prompt": "What is a computer? |"}
-        if preset in _LONG_TEXT:
-            size, steps = _LONG_TEXT[preset]
-            if size_of(given) > size:
-                return values | {"epochs": None, "total_steps": steps, "eval_every": steps // 2}
+        if preset in _BUDGETS:
+            return values | epochs_within(_BUDGETS[preset], size_of(given), values["epochs"])
         return values
 
     @property
