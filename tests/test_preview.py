@@ -58,7 +58,8 @@ def test_files_counts_and_the_tokens_in_the_loss(tmp_path, capsys, packing):
 def test_a_terminal_gets_colour(tmp_path, capsys, monkeypatch):
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
-    api.preview("seq2seq", "smoke", data_path=small.data_for("seq2seq", tmp_path), max_source_len=4)
+    data = small.data_for("seq2seq", tmp_path)
+    api.preview("seq2seq", "smoke", data_path=data, prefix="one ", max_source_len=4)
     out = capsys.readouterr().out
     assert "\x1b[1;32mthe cat is" in out and "«" not in out and "cut: 6" in out
 
