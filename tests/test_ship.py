@@ -108,6 +108,29 @@ def test_the_card_of_a_rounded_export_has_its_own_measures(tmp_path):
     assert on_card(run, "val_loss") is None
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
+def test_a_base_held_in_bf16_is_merged_in_fp32_where_that_matters(kind, tmp_path, monkeypatch):
+    def stored(run):
+        return torch.cat(
+            [w.flatten() for w in load_file(run / "export/model.safetensors").values()]
+        )
+
+    model = save_base(tmp_path / "base", train_tokenizer([""], 259), kind)
+    model.bfloat16().save_pretrained(tmp_path / "base")
+    for name, lr, dtype in [("light", 1e-4, torch.float32), ("heavy", 1e-2, torch.bfloat16)]:
+        run = tmp_path / name
+        with monkeypatch.context() as on_a_gpu:
+            on_a_gpu.setattr("trainlib.recipes.chat.is_modern_gpu", lambda device: True)
+            tune(tmp_path, SKY, name, lr=lr)
+            by_default = stored(run)
+            assert AutoModelForCausalLM.from_pretrained(run / "export").dtype == dtype
+            asked = stored(api.export(run, dtype="fp32").parent)
+        exact = stored(api.export(run).parent)
+        assert torch.equal(asked, exact)
+        step = torch.finfo(dtype).eps * exact.abs().max()
+        assert (by_default - exact).abs().max() <= step
+
+
 def test_a_gguf_file_is_made_from_the_checkpoint(gpt_run, tmp_path):
     run = shutil.copytree(gpt_run, tmp_path / "run")
     exact = load_file(run / "export/model.safetensors")["model.embed_tokens.weight"]

@@ -379,7 +379,7 @@ class ChatRecipe(Recipe[ChatConfig]):
         return [file]
 
     def write_export(self, folder: Path) -> None:
-        save_merged(self.model, folder)
+        save_merged(self.model, folder, exact=bool(self._dtype))
         self.chat.tokenizer.save_pretrained(folder)
         if self.config.full_finetune:
             return

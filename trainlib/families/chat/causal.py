@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...core._shipping import keeps_tuning
 from ...core.errors import UserError
 from ...core.files import _expanded
 from ...core.hardware import import_bitsandbytes
@@ -210,7 +211,7 @@ def _with_generate(
     return [row[: next((n for n, t in enumerate(row) if t in ends), None)] for row in rows]
 
 # %% ../../../nbs/families/chat/causal.ipynb #55fd03d7
-def save_merged(model: Any, folder: Path) -> None:
+def save_merged(model: Any, folder: Path, exact: bool = False) -> None:
     """Write an adapted model as a plain, unquantized one that needs only transformers."""
     from transformers import AutoModelForCausalLM
 
@@ -218,7 +219,11 @@ def save_merged(model: Any, folder: Path) -> None:
     vars(config).pop("quantization_config", None)
     with torch.device("meta"):
         plain = AutoModelForCausalLM.from_config(config, dtype=model.dtype)
-    plain.load_state_dict(merged_weights(model, plain.state_dict()), assign=True)
+    names = list(plain.state_dict())
+    if model.dtype != torch.float32 and not exact:
+        one_by_one = (merged_weights(model, [name], exact=True)[name] for name in names)
+        exact = not keeps_tuning(one_by_one, model.dtype)
+    plain.load_state_dict(merged_weights(model, names, exact), assign=True)
     if hasattr(model, "marker_head"):
         model.marker_head.merge_into(plain)
     plain.tie_weights()

@@ -174,15 +174,26 @@ def shared_parts(block: nn.Module) -> list[nn.Module]:
 
 # %% ../../../nbs/families/chat/dora.ipynb #f1f94722
 @torch.no_grad()
-def merged_weights(model: nn.Module, names: Iterable[str]) -> dict[str, Tensor]:
-    """The tensors that had these `names` before adapting: merged, unpacked and on the CPU."""
+def merged_weights(
+    model: nn.Module, names: Iterable[str], exact: bool = False
+) -> dict[str, Tensor]:
+    """The tensors that had these `names` before adapting: merged, unpacked and on the CPU.
+
+    They have the base's type, or with `exact` they are in fp32 and have never been rounded.
+    """
     weights = {}
     for name in names:
         path, _, key = name.rpartition(".")
         owner = model.get_submodule(path)
-        weight = getattr(owner, key)
-        if hasattr(weight, "quant_state"):
+        if exact and isinstance(owner, AdaptedLinear) and key == "weight":
+            weight = owner.adapter(_matrix(owner.base).float())
+            weight = weight.T if _was_conv1d(owner.base) else weight
+        elif exact and parametrize.is_parametrized(owner, key):
+            stack: Any = owner.get_submodule(f"parametrizations.{key}")
+            weight = stack[0](stack.original.float())
+        elif hasattr(weight := getattr(owner, key), "quant_state"):
             weight = _matrix(owner).T if _was_conv1d(owner) else _matrix(owner)
+        weight = weight.float() if exact and weight.is_floating_point() else weight
         weights[name] = weight.detach().cpu().contiguous()
     return weights
 
