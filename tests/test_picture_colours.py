@@ -116,7 +116,9 @@ def greens(icc):
 
 def examples_of(run, data, cache, **changes):
     """As the run's recipe reads `data`."""
-    config = FlowConfig.from_preset("smoke", data_path=data, cache_dir=cache, progress=False)
+    config = FlowConfig.from_preset(
+        "smoke", data_path=data, cache_dir=cache, progress=False, flip=True
+    )
     return FlowRecipe(replace(config, **changes), run / "assets").data()
 
 
@@ -144,6 +146,7 @@ def test_an_older_run_continues_on_latents_that_are_made_again(
     assert "6 pictures are now converted to sRGB" in capsys.readouterr().out
     fresh = examples_of(run, data, tmp_path / "empty")
     assert "sRGB" not in capsys.readouterr().out
+    assert torch.equal(after[0]._mirrored.tensor(0), fresh[0]._mirrored.tensor(0))
     for old, new, right in zip(before, after, fresh, strict=True):
         assert (old.fingerprint, old.latents.captions) == (new.fingerprint, new.latents.captions)
         assert torch.equal(latents_in(new), latents_in(right))

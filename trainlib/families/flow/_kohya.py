@@ -59,7 +59,7 @@ class Mirrored(Pictures):
     original: Pictures
 
     def __init__(self, original: Pictures) -> None:
-        name = fingerprint((), original.fingerprint, "mirrored")
+        name = fingerprint((), original.cache_key, "mirrored")
         super().__init__(original.files, original.captions, original.sizes, original.pad, name)
         self.original = original
 
