@@ -21,7 +21,7 @@ def mock_download(repository, *args, **kwargs):
 kernels.get_kernel = kernels.LayerRepository.load = mock_download
 folder, first = Path(sys.argv[1]), sys.argv[2]
 if first == "trainlib":
-    from trainlib import fit
+    import trainlib  # noqa: F401
 
 import transformers  # noqa: E402
 

@@ -12,6 +12,8 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .core._hub_kernels import turn_off_hub_kernels
+
 if TYPE_CHECKING:
     from trainlib.api import (
         chat as chat,
@@ -87,6 +89,7 @@ _HOMES = {
     "recipes.voice": "VoiceRecipe",
 }
 _NAMES = {name: f"trainlib.{home}" for home, names in _HOMES.items() for name in names.split()}
+turn_off_hub_kernels()
 
 if not TYPE_CHECKING:  # where it would hide a misspelt name
     __all__ = sorted(_NAMES)

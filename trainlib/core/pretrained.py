@@ -13,12 +13,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from ._hub_kernels import turn_off_hub_kernels
 from .errors import UserError
 from .files import _expanded
-
-# %% ../../nbs/core/pretrained.ipynb #304a089a
-turn_off_hub_kernels()
 
 # %% ../../nbs/core/pretrained.ipynb #931f6c40
 def locate(name: str | Path) -> str:
