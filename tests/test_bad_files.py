@@ -133,19 +133,26 @@ def test_a_cache_folder_that_a_record_names_is_never_made(own, tmp_path):
         assert run(*words) == 0 and not theirs.exists(), words
 
 
-def test_eval_takes_the_flags_that_its_errors_name(trained, tmp_path, capsys):
-    texts, targets, talk = (tmp_path / name for name in ("en.txt", "fr.txt", "talk.jsonl"))
-    texts.write_text("one red cat\none blue cat\n")
-    targets.write_text("the cat is red\nthe cat is blue\n")
-    talk.write_text(json.dumps({"prompt": "one cat " * 40, "completion": "red"}))
-    small.train("chat", tmp_path / "chat", data_path=trained("chat")[0], max_seq_len=64)
-    for folder, data, value in (
-        (trained("seq2seq")[1], texts, targets),
-        (tmp_path / "chat", talk, 512),
-    ):
-        assert run("eval", folder, "--data_path", data) == 2
-        flag = re.findall(r"(?:[Ss]et|[Rr]aise) (\w+_\w+)", capsys.readouterr().err)[-1]
-        assert run("eval", folder, "--data_path", data, f"--{flag}", value) == 0
+@pytest.mark.parametrize("name", small.RECIPES)
+def test_eval_takes_every_flag_that_its_errors_name(name, trained, tmp_path, capsys):
+    files = {
+        "lines.txt": b"one red cat\none blue cat\n",
+        "latin.txt": b"caf\xe9 | caf\xe9\n",
+        "columns.csv": b"a,b\none,two\n",
+        "long.jsonl": json.dumps({"prompt": "one cat " * 3000, "completion": "red"}).encode(),
+        "empty.jsonl": b"",
+    }
+    folder = trained(name)[1]
+    settings = {key for key in api.find_recipe(name).config_class.options() if "_" in key}
+    named = set()
+    for file, data in files.items():
+        (tmp_path / file).write_bytes(data)
+        if run("eval", folder, "--data_path", tmp_path / file) == 2:
+            named |= settings & set(re.findall(r"\w+", capsys.readouterr().err))
+    assert named
+    for flag in named:
+        run("eval", folder, "--data_path", tmp_path / "empty.jsonl", f"--{flag}", "x")
+        assert not re.search("no (flag|setting)", capsys.readouterr().err), flag
 
 
 @pytest.mark.parametrize(
