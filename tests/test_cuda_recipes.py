@@ -18,8 +18,8 @@ from trainlib.core.reporting import read_log
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 NBS = Path(__file__).parents[1] / "nbs"
 ON_CUDA = small.QUICK | {"device": "cuda", "progress": False, "preview_every": 4}
-LESSONS = [  # 08 times a card's peak, and profiles its kernels
-    pytest.param(file.stem, marks=[pytest.mark.real_gpu] * (file.stem == "08_speed"))
+LESSONS = [  # 08 profiles a card's kernels, and 09 uses CUDA only if there are two cards
+    pytest.param(file.stem, marks=[pytest.mark.real_gpu] * (file.stem[:2] in ("08", "09")))
     for file in sorted(NBS.glob("[0-9]*.ipynb"))
 ]
 
