@@ -11,6 +11,7 @@ import pytest
 import small
 from pyarrow import ipc, parquet
 
+from trainlib import api
 from trainlib.cli import main
 
 ALIASES = "&a0 [x, x]"
