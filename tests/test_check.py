@@ -279,7 +279,7 @@ def test_the_verdict_covers_the_machine_too(out):
         ("--recipes gtp", "no recipe called 'gtp'"),
         ("--device gpu", "device cannot be 'gpu'"),
         ("--out missing/report.json", "in a folder that exists"),
-        ("--out .", "the name of a file"),
+        ("--out .", "Name a file"),
         ("--timeout 0", "timeout cannot be 0"),
         ("--timeout soon", "timeout cannot be 'soon'"),
     ],

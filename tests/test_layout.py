@@ -85,5 +85,5 @@ def test_editors_see_the_names_that_are_loaded_lazily():
 def test_the_example_of_the_readme_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))[1], {})
-    losses = read_log("runs/mine/train_log.csv")["batch_loss"]
+    losses = read_log("runs/linear/train_log.csv")["batch_loss"]
     assert losses[-1] < losses[0] / 3

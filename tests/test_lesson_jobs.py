@@ -35,7 +35,8 @@ def test_teaching_cells_are_skipped_in_a_job_and_come_back():
 def test_a_stored_run_keeps_its_sample(tmp_path, stored):
     assert lesson(save_dir=tmp_path).given["sample_set"] == "scenes"
     config = {"sample_set": stored} if stored else {}
-    (tmp_path / "config.json").write_text(json.dumps({"format_version": 1, "config": config}))
+    record = {"format_version": 1, "recipe": "flow", "config": config, "given": [], "data": ""}
+    (tmp_path / "config.json").write_text(json.dumps(record))
     assert lesson(save_dir=tmp_path).given.get("sample_set") == stored
 
 

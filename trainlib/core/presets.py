@@ -4,7 +4,6 @@
 __all__ = ['Presets', 'epochs_within', 'RecipeConfig']
 
 # %% ../../nbs/core/presets.ipynb #4d74f181
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -13,7 +12,7 @@ from pydantic import Field, NonNegativeInt
 
 from .config import FLOOR, LENGTH, WARMUP, TrainConfig, _checked, option
 from .errors import UserError, unknown
-from .files import _expanded
+from .files import _expanded, user_cache
 from .hardware import gpu_memory, is_modern_gpu, pick_device
 
 # %% ../../nbs/core/presets.ipynb #3814bb45
@@ -95,8 +94,7 @@ class RecipeConfig(Presets):
 
     @property
     def cache(self) -> Path:
-        default = os.environ.get("TRAINLIB_CACHE", "~/.cache/trainlib")
-        return _expanded(self.cache_dir or default)
+        return _expanded(self.cache_dir or user_cache())
 
     def pretrained_names(self) -> list[str]:
         """The models, tokenizers and judges that a run would load, as Hub names or paths."""
