@@ -33,7 +33,7 @@ if __name__ == "__main__":
     root, rank = Path(sys.argv[1]), os.environ["RANK"]
     note = root / f"connected{rank}.txt"
     atexit.register(lambda: note.write_text(str(torch.distributed.is_initialized())))  # runs last
-    train(root / "clock", None, [pause := Pause(root / "clock")], fsdp=True)
+    train(root / "clock", None, [pause := Pause(root / "clock")], fsdp=True, eval_every=8)
     if rank == "0":
         (root / "seen.txt").write_text(str(pause.seen))
     load = chat._load_for  # as on a GPU: a base in bf16 under adapters in fp32

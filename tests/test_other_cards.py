@@ -385,7 +385,7 @@ def test_the_clock_saves_and_leaves_the_finished_run_as_it_would_be(
 
 def test_a_run_that_is_killed_continues_exactly_from_the_clocks_checkpoint(tmp_path, monkeypatch):
     snapshot = At(7, lambda: shutil.copytree(tmp_path / "a", tmp_path / "b"))
-    settings = {"ema_decay": 0.9, "eval_every": 2}
+    settings = {"ema_decay": 0.9, "eval_every": 8}  # an earlier evaluation would save too
     whole = train(
         tmp_path / "a", Tagger(0.1), [Slow(tmp_path / "a", monkeypatch), snapshot], **settings
     )

@@ -91,6 +91,7 @@ class Model:
     def _file(
         self, prompt: str, options: dict[str, Any], out: Path, index: int, guard: Guard
     ) -> str:
+        guard.protect(out)
         several = options.get("count", 1)
         files = self._kind._numbered(out, several) if hasattr(self._kind, "_numbered") else [out]
         for file in files:
