@@ -287,7 +287,8 @@ def test_an_update_that_overflows_is_skipped_and_counted(tmp_path, tokenizer):
     class Overflowing(ScriptedRecipe):
         def loss(self, batch):
             loss = super().loss(batch)
-            return type(loss)(loss.total * (math.inf if len(batch["weight"]) < 512 else 1))
+            overflows = torch.is_grad_enabled() and len(batch["weight"]) < 512
+            return type(loss)(loss.total * (math.inf if overflows else 1))
 
     fields = {"tokenizer_path": tokenizer, "save_dir": tmp_path, "epochs": 2, "batch_size": 512}
     config = ScriptedConfig.from_preset("smoke", device="cpu", preview_every=0, **fields)
