@@ -95,6 +95,8 @@ READING = (
     "audio_column",
     "image_column",
     "speaker_column",
+    "caption_extension",
+    "trigger_word",
     "encoding",
     "data_format",
     "data_config",
