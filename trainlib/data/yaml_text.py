@@ -37,4 +37,5 @@ def load_yaml(text: str, source: Path) -> Any:
             raise ValueError("its aliases stand for too much text")
         return root and _AsText("").construct_document(root)
     except Exception as error:  # a tag such as !!int raises whatever its conversion does
-        raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
+        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise UserError(f"{source} is not valid YAML: {cause}") from None
