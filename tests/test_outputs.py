@@ -51,6 +51,7 @@ def test_a_users_file_is_replaced_only_on_request(command, capsys):
     out.chmod(0o600)
     assert run(*words, out) == 2 and out.read_text() == "mine"
     assert "--overwrite" in capsys.readouterr().err
+    assert run(*words, out, "--overwrite", "false") == 2 and out.read_text() == "mine"
     assert run(*words, out, "--overwrite") != 2 and out.read_bytes() != b"mine"
     assert run(*words, out) != 2  # its own result
     assert sys.platform == "win32" or out.stat().st_mode & 0o777 == 0o600

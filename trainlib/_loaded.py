@@ -127,7 +127,7 @@ class Model:
         A recipe that makes a file says where it put it. For a list, `out` is a folder.
         With `overwrite=True`, it also replaces a file that trainlib did not write.
         """
-        overwrite = coerce("overwrite", options.pop("overwrite", False), bool)
+        overwrite = options.pop("overwrite", False)
         options = self._options(options)
         guard = self._guard(options, overwrite)
         if isinstance(prompt, Iterable) and not isinstance(prompt, str | bytes):

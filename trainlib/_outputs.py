@@ -16,6 +16,7 @@ from huggingface_hub import constants
 
 from .core._manifest import MANIFEST, Manifest, checksum
 from .core._ownership import FILES, FOLDERS, MARKER
+from .core.config import coerce
 from .core.errors import UserError
 from .core.files import _expanded, fingerprint, user_cache
 from .data.reading import sample_path
@@ -109,6 +110,9 @@ class Guard:
     runs: Sequence[Path] = ()
     reads: Sequence[Path] = ()
     overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "overwrite", coerce("overwrite", self.overwrite, bool))
 
     def protect(self, out: Path) -> None:
         """Refuse a file or a folder that not even `overwrite` allows."""

@@ -119,7 +119,7 @@ def generate(run: str | Path, prompt: str = "", **options: Any) -> str:
         name: options.pop(name) for name in usual if name in options and name not in known
     }
     out, count = options.pop("out", None), coerce("count", own["count"], PositiveInt)
-    overwrite = coerce("overwrite", options.pop("overwrite", False), bool)
+    overwrite = options.pop("overwrite", False)
     options, out = checked(kind, options), out and _expanded(out)
     if own["prompts"] and (prompt or count > 1):
         raise UserError("Give either a file of prompts, or one prompt and its count.")

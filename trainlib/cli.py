@@ -61,7 +61,7 @@ def _add_out(parser: ArgumentParser, help: str, name: str = "out") -> None:
 
 def _add_overwrite(parser: ArgumentParser) -> None:
     help = "replace a file that trainlib did not write; never data, a base or a run's own files"
-    parser.add_argument("--overwrite", action="store_true", help=help)
+    _add_flag(parser, "overwrite", help, bool)
 
 
 def _parse(parser: ArgumentParser, words: Sequence[str], known: Sequence[str]) -> dict[str, Any]:
@@ -242,7 +242,7 @@ def _run(words: Sequence[str]) -> None:
     values = parser.parse_args(words)
     from trainlib.jobs import run_lesson
 
-    run_lesson(values.lesson, values.out, dict(values.p), "overwrite" in values)
+    run_lesson(values.lesson, values.out, dict(values.p), getattr(values, "overwrite", False))
 
 # %% ../nbs/cli.ipynb #7d76eee7
 def _lessons(words: Sequence[str]) -> None:

@@ -44,7 +44,7 @@ def run_lesson(
     _check(lesson, parameters)
     # papermill writes as it goes, and a job that was killed must be able to start again.
     is_a_log = out.is_file() and b'\n  "papermill": {' in out.read_bytes()
-    Guard(reads=[lesson], overwrite=overwrite or is_a_log).check(out)
+    Guard(reads=[lesson], overwrite=is_a_log or overwrite).check(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     logging.getLogger("papermill").setLevel(logging.ERROR)
     sockets = TemporaryDirectory()  # private, where a port would be open to a server's other users
