@@ -192,6 +192,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'trainlib.core.files.read_json_as': ('core/files.html#read_json_as', 'trainlib/core/files.py'),
                                      'trainlib.core.files.remove_folder': ('core/files.html#remove_folder', 'trainlib/core/files.py'),
                                      'trainlib.core.files.user_cache': ('core/files.html#user_cache', 'trainlib/core/files.py'),
+                                     'trainlib.core.files.validated': ('core/files.html#validated', 'trainlib/core/files.py'),
                                      'trainlib.core.files.write_json': ('core/files.html#write_json', 'trainlib/core/files.py'),
                                      'trainlib.core.files.write_text': ('core/files.html#write_text', 'trainlib/core/files.py'),
                                      'trainlib.core.files.writing_in': ('core/files.html#writing_in', 'trainlib/core/files.py')},

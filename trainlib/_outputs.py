@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -114,6 +115,11 @@ class Guard:
     def __post_init__(self) -> None:
         object.__setattr__(self, "overwrite", coerce("overwrite", self.overwrite, bool))
 
+    @cached_property
+    def _made_from(self) -> list[Path]:
+        """Listed once, since a command may check thousands of files."""
+        return [path for run in self.runs for path in _sources(run)]
+
     def protect(self, out: Path) -> None:
         """Refuse a file or a folder that not even `overwrite` allows."""
         if is_stream(out):
@@ -125,7 +131,7 @@ class Guard:
         needed = [*self.reads, sample_path("")]
         if target.is_file():
             needed += [Path(constants.HF_HUB_CACHE)]
-            needed += [path for run in self.runs for path in _sources(run)]
+            needed += self._made_from
         places = list(filter(Path.exists, [target, *target.parents]))
         for path in filter(Path.exists, needed):
             if any(map(path.samefile, places)):

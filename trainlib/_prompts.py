@@ -206,11 +206,8 @@ class _Job:
 
     def missing(self, done: Sequence[int], before: _Record, now: _Record) -> list[int]:
         """The prompts with no result. Those that have one must be the prompts that were asked."""
-        same = {
-            n
-            for n, pair in enumerate(zip(before.prompts, now.prompts, strict=False))
-            if len(set(pair)) == 1
-        }
+        pairs = zip(before.prompts, now.prompts, strict=False)
+        same = {n for n, (asked, prompt) in enumerate(pairs) if asked == prompt}
         if done and (before.job != now.job or not same.issuperset(done)):
             cause = "holds something other than this model's results for these prompts and options"
             raise _unclear(self.out, cause)

@@ -275,10 +275,11 @@ def _transcribe(words: Sequence[str]) -> None:
     values = _parse(parser, words, ["out", *flags])
     from trainlib._outputs import Guard
     from trainlib.core.config import coerce
+    from trainlib.core.files import _expanded
     from trainlib.families.speech._labelling import transcribe
 
     values |= {name: coerce(name, values[name], flags[name][1]) for name in flags.keys() & values}
-    Guard().protect_folder(out := Path(values["out"]).expanduser())
+    Guard().protect_folder(out := _expanded(values["out"]))
     Guard().protect_folder(out / "clips")  # which may be a link
     added = transcribe(**values)
     say(

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'user_cache', 'remove_folder', 'writing_in', 'atomic_folder', 'write_text', 'write_json',
-           'read_json', 'read_json_as', 'check_format', 'fingerprint', 'cached']
+           'read_json', 'validated', 'read_json_as', 'check_format', 'fingerprint', 'cached']
 
 # %% ../../nbs/core/files.ipynb #d2e54ced
 import hashlib
@@ -133,14 +133,18 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
 
 
-def read_json_as(kind: type[_T], path: Path) -> _T:
-    """A JSON file that trainlib wrote, checked to be a `kind`."""
+def validated(kind: type[_T], value: Any, path: Path) -> _T:
+    """`value`, which was read from a file that trainlib wrote, as a `kind`."""
     try:
-        return TypeAdapter(kind).validate_python(read_json(path))
+        return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
         first = error.errors()[0]
         cause = ": ".join([*map(str, first["loc"]), first["msg"]])
         raise UserError(f"{path} is not as trainlib wrote it ({cause}). Restore it.") from None
+
+
+def read_json_as(kind: type[_T], path: Path) -> _T:
+    return validated(kind, read_json(path), path)
 
 
 def check_format(version: int, place: Path) -> None:

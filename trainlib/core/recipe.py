@@ -35,7 +35,7 @@ from trainlib.core.files import (
     _own_folder,
     check_format,
     read_json,
-    read_json_as,
+    validated,
     write_json,
 )
 from .hardware import Hardware, alone
@@ -414,8 +414,8 @@ def _label(export: Path) -> dict[str, Any]:
     """An export's trainlib.json, with what earlier releases left out of it."""
     label = {}
     if (file := export / "trainlib.json").exists():
-        check_format(read_json_as(_Label, file).format_version, export)
         label = read_json(file)
+        check_format(validated(_Label, label, file).format_version, export)
     return {"began": label.get("format_version", FORMAT_VERSION), "config": {}} | label
 
 

@@ -26,7 +26,7 @@ from trainlib.core.files import (
     atomic_folder,
     check_format,
     read_json,
-    read_json_as,
+    validated,
     write_json,
 )
 from .hardware import Hardware
@@ -57,8 +57,8 @@ def read_record(run: str | Path) -> dict[str, Any]:
     record = read_json(file) if file.is_file() else {}
     if not isinstance(record, dict) or "format_version" not in record:
         raise UserError(f"{run} is not a run folder: it has no config.json that trainlib wrote.")
-    check_format(read_json_as(_Versioned, file).format_version, Path(run))
-    read_json_as(_Record, file)
+    check_format(validated(_Versioned, record, file).format_version, Path(run))
+    validated(_Record, record, file)
     return {"began": 1, "in_effect": {}} | record
 
 
