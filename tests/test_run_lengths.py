@@ -75,3 +75,11 @@ def test_seq2seq_cuts_no_target_of_a_few_hundred_words(tmp_path):
         preview("seq2seq", "cpu", long_rows(tmp_path / "a.jsonl", "text", "target", 300))["cut"]
         == 0
     )
+
+
+@pytest.mark.parametrize("name", ["chat", "seq2seq"])
+@pytest.mark.parametrize("preset", ["cpu", "gpu"])
+def test_only_a_sample_that_is_learned_by_heart_exports_its_last_weights(name, preset):
+    config = api.find_recipe(name).config_class
+    assert config.from_preset(preset).export_weights == "last"
+    assert config.from_preset(preset, data_path="mine.jsonl").export_weights == "auto"

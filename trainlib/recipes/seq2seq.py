@@ -154,6 +154,8 @@ class Seq2SeqConfig(RecipeConfig):
             values["max_target_len"] = None
         if preset == "cpu" and "data_path" in given:
             values |= epochs_within(3.5e6, size_of(given), most=15)
+        if preset in ("cpu", "gpu") and "data_path" not in given:  # partly learned by heart
+            values["export_weights"] = "last"
         return values
 
     def pretrained_names(self) -> list[str]:
