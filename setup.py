@@ -7,7 +7,7 @@ from setuptools import find_packages, setup
 settings = ConfigParser()
 settings.read("settings.ini", encoding="utf-8")
 project = settings["project"]
-CARRIED = {"data_samples": ["**/*"], "nbs": ["**/*.ipynb", "pictures/*"], "docs": ["*.md"]}
+CARRIED = {"data_samples": ["**/*"], "nbs": ["**/*.ipynb", "lib/pictures/*"], "docs": ["*.md"]}
 
 setup(
     version=project["version"],

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.harness import Case, Job
 from benchmarks.language import SMALL_CHAT, SMALL_GPT
-from trainlib.data.reading import sample_path
+from trainlib.data.files import sample_path
 from trainlib.data.tokenizers import encode, load_tokenizer
 from trainlib.families.chat.causal import load_causal
 from trainlib.models.sampling import Sampling

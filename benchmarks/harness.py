@@ -15,7 +15,7 @@ from filelock import FileLock
 from torch import Tensor, nn
 from torch._dynamo.utils import calculate_time_spent
 
-from trainlib.api import find_recipe
+from trainlib.commands.api import find_recipe
 from trainlib.core.hardware import Hardware, pick_device
 from trainlib.core.reporting import Pace, Reporter, Row
 from trainlib.core.samplers import BucketSampler, Rows

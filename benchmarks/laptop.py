@@ -20,13 +20,13 @@ from typing import Any
 import psutil
 import torch
 
-from trainlib import api
+import trainlib
 from trainlib.core.optimizers import Updater
 from trainlib.core.reporting import Pace, Reporter, Row, RunInfo
-from trainlib.core.samplers import BucketSampler
-from trainlib.core.schedules import Schedule
+from trainlib.core.samplers import BucketSampler, Schedule
 from trainlib.core.trainer import fit
-from trainlib.data.reading import sample_path
+from trainlib.data.files import sample_path
+from trainlib.recipes.catalog import find_recipe
 from trainlib.recipes.gpt import GPTConfig, GPTRecipe
 
 TINY_SHAKESPEARE = 1_115_394  # characters in the text that nanoGPT reports on
@@ -102,7 +102,7 @@ def quality(folder: Path) -> None:
         file, start = folder / f"{part}.txt", part * TINY_SHAKESPEARE
         file.write_text(plays()[start : start + TINY_SHAKESPEARE], encoding="utf-8")
         given = {"data_path": file, "save_dir": folder / f"{name}-{part}", "val_share": 0.1}
-        summary = api.train("gpt", "cpu", device="cpu", progress=False, **given, **changes)
+        summary = trainlib.train("gpt", "cpu", device="cpu", progress=False, **given, **changes)
         print(
             f"{name}, megabyte {part + 1}: {summary['val_bits_per_byte']:.3f} bits per byte "
             f"from update {summary['step']}, in {summary['seconds']:.0f} s",
@@ -149,7 +149,7 @@ class Meter(Reporter):
 
 
 def _start(recipe: str, preset: str, file: Path) -> tuple[float, int]:
-    kind, meter = api.find_recipe(recipe), Meter()
+    kind, meter = find_recipe(recipe), Meter()
     places = {"data_path": file, "save_dir": f"{file}.run", "cache_dir": f"{file}.cache"}
     config = kind.config_class.from_preset(preset, total_steps=21, progress=False, **QUIET | places)
     import transformers.modeling_utils  # noqa: F401  (importing is not preparing)

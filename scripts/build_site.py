@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import nbformat
 
-from trainlib.materials import copy_lessons
+from trainlib.commands.lessons import copy_lessons
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDED = {"solution": "Solution", "parameters": "Parameters"}

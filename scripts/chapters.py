@@ -12,7 +12,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from traitlets.config import Config
 
-NOTEBOOKS = Path(__file__).resolve().parents[1] / "nbs"
+NOTEBOOKS = Path(__file__).resolve().parents[1] / "nbs" / "lib"
 
 
 def passes(path: Path, shell: InteractiveShell) -> bool:
@@ -28,7 +28,7 @@ def passes(path: Path, shell: InteractiveShell) -> bool:
 
 if __name__ == "__main__":
     matplotlib.use("Agg")
-    patterns = sys.argv[1:] or ["[!0-9]*", "[a-z]*/*", "families/*/*"]
+    patterns = sys.argv[1:] or ["[a-z]*", "[a-z]*/*", "families/*/*"]
     chapters = sorted(path for pattern in patterns for path in NOTEBOOKS.glob(f"{pattern}.ipynb"))
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         os.environ |= {"TRAINLIB_CACHE": scratch, "HF_HUB_OFFLINE": "1"}

@@ -32,7 +32,7 @@ def run(*command: object, cwd: Path = ROOT) -> Result:
     # Two checks run at once, and threads that compete for a core are slower than one.
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUTF8": "1"}
     env["TRAINLIB_CACHE"] = CACHE.name
-    paths = [str(ROOT / "tests" / "start_up"), os.environ.get("PYTHONPATH")]
+    paths = [str(ROOT / "tests" / "support" / "start_up"), os.environ.get("PYTHONPATH")]
     env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     words = [str(word) for word in command]
     done = subprocess.run(words, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -86,7 +86,7 @@ def plan(only: str | None, slow: bool) -> dict[str, Callable[[], Result]]:
         checks["pytest"] = partial(run, *pytest, "-k", f"{words} or {only}_")
     elif only:
         checks["pytest"] = partial(
-            run, *pytest, "tests/test_notebooks.py", "-k", f"{only}_ or links"
+            run, *pytest, "tests/course/test_notebooks.py", "-k", f"{only}_ or links"
         )
     else:
         checks["chapters"] = partial(run, *chapters)

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from trainlib.data.reading import sample_path
+from trainlib.data.files import sample_path
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # ranks that tests start talk over loopback
 
@@ -43,10 +43,10 @@ def play(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gpt_run(tmp_path_factory, play):
     """A finished, tiny mixture-of-experts run. Do not change it."""
-    from trainlib import api
+    import trainlib
 
     run = tmp_path_factory.mktemp("gpt") / "run"
-    api.train("gpt", "smoke", data_path=play, save_dir=run, save_every=10, device="cpu")
+    trainlib.train("gpt", "smoke", data_path=play, save_dir=run, save_every=10, device="cpu")
     return run
 
 

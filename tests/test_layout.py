@@ -11,12 +11,12 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
+from places import ROOT
 
 import trainlib
-from trainlib import api
 from trainlib.core.reporting import read_log
+from trainlib.recipes.catalog import recipe_names
 
-ROOT = Path(__file__).parents[1]
 BELOW = {
     "core": {"core"},
     "data": {"core", "data"},
@@ -53,7 +53,7 @@ def test_models_and_data_hold_only_what_several_recipes_use():
     direct, users = defaultdict(set), defaultdict(set)
     for user, used in imports():
         direct[user[:2]].add(used[:2])
-    for recipe in api.recipe_names():
+    for recipe in recipe_names():
         waiting = [("recipes", recipe)]
         while waiting:
             for used in direct[waiting.pop()]:

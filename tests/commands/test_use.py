@@ -1,0 +1,181 @@
+"""Loading once, generating for many prompts, and chatting."""
+
+import io
+import json
+import shutil
+
+import pytest
+import small
+from test_published_chat import HEADER, save_base, talk, tune
+
+import trainlib
+from trainlib.commands.main import main
+from trainlib.core.errors import UserError
+from trainlib.data.tokenizers import train_tokenizer
+from trainlib.families.chat.chat_format import ChatFormat
+from trainlib.recipes.catalog import find_recipe
+
+TEXT = ["gpt", "scripted", "chat", "seq2seq"]
+PROMPTS = ["one", "one red cat", "the cat is " * 30, "é", "a\nb", "one"]
+
+
+@pytest.mark.parametrize("name", TEXT)
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_list_gets_what_each_prompt_gets_alone(name, temperature, trained, tmp_path):
+    export = shutil.copytree(trained(name)[1] / "export", tmp_path / "export")
+    options = {
+        "temperature": temperature,
+        "max_new_tokens": 70 if name == "gpt" else 10,
+    }  # past its window
+    first = find_recipe(name).generate(export, PROMPTS[0], seed=5, **options)
+    model = trainlib.load(export, "cpu")
+    shutil.rmtree(export)
+    together = model.generate(PROMPTS, seed=5, **options)
+    assert together == [model.generate(p, seed=5 + n, **options) for n, p in enumerate(PROMPTS)]
+    assert together[0] == first and (together[0] == together[-1]) == (not temperature)
+    assert model.generate([]) == []
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_replies_that_end_at_different_times_are_batched_too(tmp_path, kind):
+    save_base(tmp_path / "base", train_tokenizer([""], 259), kind, max_position_embeddings=32)
+    rows = [
+        {"prompt": f"Q {a}", "completion": b}
+        for a, b in [("a", "x"), ("bb", "yzyz"), ("cccc", "zx")]
+    ]
+    tune(tmp_path, rows, full_finetune=True, total_steps=80, lr=3e-3)
+    model, prompts = trainlib.load(tmp_path / "run"), [*(row["prompt"] for row in rows), "Q" * 27]
+    found = model.generate(prompts, temperature=0)
+    assert found[:3] == ["x", "yzyz", "zx"] and found[3] == model.generate(
+        prompts[3], temperature=0
+    )
+
+
+def test_an_unfinished_run_loads_and_a_wrong_option_is_named(gpt_run, tmp_path):
+    run = shutil.copytree(gpt_run, tmp_path / "run")
+    (run / "summary.json").unlink()
+    model = trainlib.load(run)
+    assert model.generate("a", seed=1) == trainlib.generate(gpt_run, "a", seed=1)
+    with pytest.raises(UserError, match="Did you mean temperature"):
+        model.generate("a", temprature=0)
+    assert trainlib.generate(gpt_run, "Z", seed=1, count=2) == "\n\n".join(
+        model.generate(["Z"] * 2, seed=1)
+    )
+
+
+@pytest.mark.parametrize("name", ["tts", "voice", "flow"])
+def test_a_file_of_prompts_makes_a_file_for_each(name, trained, tmp_path):
+    (tmp_path / "p.txt").write_text("one\none one\none\n")
+    options = {"seed": 3} | ({"max_frames": 4} if name == "tts" else {})
+    job = {"prompts": tmp_path / "p.txt", "out": tmp_path / "made", **options}
+    trainlib.generate(trained(name)[1], **job)
+    whole, files = small.contents(tmp_path / "made"), sorted((tmp_path / "made").glob("0*"))
+    model = trainlib.load(trained(name)[1])
+    model.generate("one one", out=small.out_for(name, tmp_path), **options | {"seed": 4})
+    assert len(files) == 3 and files[1].read_bytes() == small.out_for(name, tmp_path).read_bytes()
+    files[2].unlink()
+    files[0].unlink()
+    trainlib.generate(trained(name)[1], **job)
+    assert small.contents(tmp_path / "made") == whole
+
+
+@pytest.mark.parametrize("out", ["out.txt", "out.jsonl"])
+def test_a_file_of_prompts_keeps_its_order_and_continues(gpt_run, tmp_path, out, capsys):
+    prompts, out = [f"{n} {'a' * (n % 7)}".strip() for n in range(150)], tmp_path / out
+    (tmp_path / "p.txt").write_text("\ufeff" + "\r\n".join(prompts) + "\r\n\r\n")
+    words = [
+        "generate",
+        gpt_run,
+        "--prompts",
+        tmp_path / "p.txt",
+        "--out",
+        out,
+        "--max_new_tokens",
+        6,
+        "--seed",
+        0,
+    ]
+    assert main(list(map(str, words))) == 0
+    assert "150/150" in capsys.readouterr().err
+    whole, lines = out.read_bytes(), out.read_text("utf-8").splitlines()
+    texts = [json.loads(line)["output"] for line in lines] if out.suffix == ".jsonl" else lines
+    assert all(text.startswith(prompt) for text, prompt in zip(texts, prompts, strict=True))
+    out.write_bytes(whole[: len(whole) // 2 - 2])
+    assert main(list(map(str, words))) == 0 and out.read_bytes() == whole
+    assert "of the 150 results already" in capsys.readouterr().err
+    assert main([*map(str, words), "--temperature", "0"]) == 2 and out.read_bytes() == whole
+    words[5] = tmp_path / "p.txt"
+    assert main(list(map(str, words))) == 2
+
+
+def test_a_bad_prompt_is_named_and_can_be_mended(trained, tmp_path):
+    file, job = tmp_path / "p.csv", {"out": tmp_path / "out.jsonl", "max_new_tokens": 2}
+    file.write_text('id,Prompt\n1,"a, b"\n2,\n3,c\n')
+    with pytest.raises(UserError, match=r"p.csv, line 3: .*something to reply to"):
+        trainlib.generate(trained("chat")[1], prompts=file, **job)
+    file.write_text(file.read_text().replace("2,", "2,007"))
+    trainlib.generate(trained("chat")[1], prompts=file, **job)
+    assert [json.loads(line)["prompt"] for line in job["out"].read_text().splitlines()] == [
+        "a, b",
+        "007",
+        "c",
+    ]
+
+
+@pytest.fixture(scope="module")
+def talker(tmp_path_factory):
+    """Knows a reply that depends on the history, and one that depends on the system prompt."""
+    folder, tokenizer = tmp_path_factory.mktemp("talker"), train_tokenizer([""], 259)
+    tokenizer.chat_template = HEADER
+    save_base(folder / "base", tokenizer, max_position_embeddings=96)
+    talks = [
+        talk("Hi", "Привет", "Who?", "you"),
+        talk("Who?", "nobody"),
+        [{"role": "system", "content": "S"}, *talk("Who?", "sir")],
+    ]
+    assert (
+        tune(
+            folder, [{"messages": m} for m in talks], full_finetune=True, total_steps=150, lr=3e-3
+        )["exact_match"]
+        == 1
+    )
+    return folder / "run"
+
+
+def test_piped_lines_make_a_conversation(talker, monkeypatch, capsys):
+    monkeypatch.setattr(
+        "sys.stdin", io.StringIO("Hi\nWho?\n\n/reset\nWho?\n/system S\nWho?\n/exit\nHi\n")
+    )
+    capsys.readouterr()
+    assert main(["chat", str(talker), "--temperature", "0"]) == 0
+    assert capsys.readouterr().out == "Привет\nyou\nnobody\nsir\n"
+
+
+def test_a_reply_streams_whole_characters_and_an_interrupt_ends_only_it(talker):
+    conversation, pieces = trainlib.load(talker).chat(temperature=0), []
+    assert conversation.say("Hi", pieces.append) == "Привет" and pieces == list("Привет")
+
+    def interrupt(piece):
+        raise KeyboardInterrupt
+
+    assert conversation.say("Who?", interrupt) == "y"
+    assert conversation.messages == talk("Hi", "Привет", "Who?", "y")
+
+
+def test_a_long_conversation_drops_its_oldest_turns(talker, capsys):
+    model = trainlib.load(talker)
+    conversation = model.chat(temperature=0, system="S", max_new_tokens=20)
+    for number in range(8):
+        conversation.say(f"Who? {number}")
+    assert "dropping its oldest 2 messages" in capsys.readouterr().out
+    kept = list(conversation.messages)
+    assert 2 < len(kept) < 16 and kept[-2]["content"] == "Who? 7" and kept[0]["role"] == "user"
+    assert len(ChatFormat(model._opened.chat.tokenizer).encode(kept).ids) <= 96
+    with pytest.raises(UserError, match="Shorten it"):
+        conversation.say("a" * 200)
+    assert conversation.messages == kept
+
+
+def test_another_recipe_points_to_generate(gpt_run, capsys):
+    assert main(["chat", str(gpt_run)]) == 2 and "Use generate" in capsys.readouterr().err
