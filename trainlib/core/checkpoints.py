@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .config import TrainConfig, _ranked
+from .config import TrainConfig, ranked
 from .errors import UserError, notice
 from trainlib.core.files import (
     CHECKPOINT_MANIFEST,
@@ -87,8 +87,8 @@ class Checkpoints:
     def newest(self, warn: bool = False) -> int:
         return self._first_whole(reversed(self.present()), warn)
 
-    def _best(self, up_to: float = math.inf, warn: bool = False) -> int:
-        ranks = {step: self._rank(step) for step in self.present() if step <= up_to}
+    def best(self, up_to: float = math.inf, warn: bool = False) -> int:
+        ranks = {step: self.rank(step) for step in self.present() if step <= up_to}
         # Of equals the newest is best, but early stopping counts from the first.
         first = bool(ranks and self._settings().get("patience"))
         order = sorted(ranks, key=lambda s: (ranks[s], s if first and ranks[s] < math.inf else -s))
@@ -98,17 +98,17 @@ class Checkpoints:
         record = self.root.parent / "config.json"
         return read_json(record).get("config", {}) if record.exists() else {}
 
-    def _rank(self, step: int) -> float:
+    def rank(self, step: int) -> float:
         """The step's measure that the run's `best_by` names, such that lower is better."""
-        return _ranked(self._settings().get("best_by", TrainConfig.best_by), self._measures(step))
+        return ranked(self._settings().get("best_by", TrainConfig.best_by), self.measures(step))
 
-    def _measures(self, step: int) -> dict[str, float]:
+    def measures(self, step: int) -> dict[str, float]:
         try:
             return read_json(self.path(step) / SCORE)
         except (FileNotFoundError, UserError):
             return {}
 
-    def _set_measures(self, step: int, measures: Mapping[str, float]) -> None:
+    def set_measures(self, step: int, measures: Mapping[str, float]) -> None:
         if self.path(step).exists() and math.isfinite(measures["val_loss"]):
             write_json(self.path(step) / SCORE, dict(measures))
 
@@ -121,14 +121,10 @@ class Checkpoints:
         return self.newest(warn=True)
 
     def score(self, step: int) -> float:
-        return self._measures(step).get("val_loss", math.inf)
+        return self.measures(step).get("val_loss", math.inf)
 
     def set_score(self, step: int, val_loss: float) -> None:
-        self._set_measures(step, {"val_loss": val_loss})
-
-    def best(self) -> int:
-        """The step with the best held-out measure; the newest if none was evaluated."""
-        return self._best()
+        self.set_measures(step, {"val_loss": val_loss})
 
     def is_clearly_worse(self, step: int) -> bool:
         """Whether the last evaluation up to `step` is worse than the best by more than chance."""
@@ -137,10 +133,10 @@ class Checkpoints:
         if not (rows := [row for row in rows if row["step"] <= step]):
             return False
         best_by = self._settings().get("best_by", TrainConfig.best_by)
-        best = self._rank(self.best())
-        rise = _ranked(best_by, self._measures(step) or rows[-1]) - best
+        best = self.rank(self.best())
+        rise = ranked(best_by, self.measures(step) or rows[-1]) - best
         # A loss near zero can double by chance, so the rise must also undo some of what was gained.
-        gain = _ranked(best_by, rows[0]) - best
+        gain = ranked(best_by, rows[0]) - best
         return rise > max(0.02 * abs(best), 0.01 * gain if math.isfinite(gain) else 0)
 
     def find(self, which: str | int) -> int:
@@ -149,10 +145,10 @@ class Checkpoints:
             problem = "only damaged checkpoints" if self.present() else "no checkpoint yet"
             raise UserError(f"{self.root.parent} has {problem}. Train it for longer.")
         if which == "auto":
-            can_tell = self._measures(self.best()).get("examples", 0) >= ENOUGH_TO_TELL
+            can_tell = self.measures(self.best()).get("examples", 0) >= ENOUGH_TO_TELL
             which = "best" if can_tell and self.is_clearly_worse(self.newest()) else "last"
         if which in ("best", "last"):
-            return self._best(warn=True) if which == "best" else self.last()
+            return self.best(warn=True) if which == "best" else self.last()
         if not str(which).isdecimal() or not self.is_whole(int(which)):
             raise UserError(
                 f"There is no checkpoint {which}, or it is damaged. "
@@ -195,7 +191,7 @@ class Checkpoints:
         slices = read_shards(self.path(step) / "shards", "state", mesh)
         return tree_map_only(str, lambda s: slices.get(s.removeprefix("state/"), s), state)
 
-    def _drop(self, step: int) -> None:
+    def drop(self, step: int) -> None:
         if self.path(step).exists():
             _remove(self.path(step))
 
@@ -205,3 +201,8 @@ class Checkpoints:
             keep = {self.best(), steps[-1], *[s for s in steps if scheduled(s)][-keep_last:]}
             for step in set(steps) - keep:
                 _remove(self.path(step))
+
+    _rank = rank
+    _measures = measures
+    _set_measures = set_measures
+    _drop = drop

@@ -2,11 +2,13 @@
 
 # %% auto #0
 __all__ = ['printable', 'UserError', 'Diverged', 'Stopped', 'is_main_process', 'say', 'notice', 'unknown', 'releasing_memory',
-           'explaining_disk_errors', 'stop_requests']
+           'explaining_disk_errors', 'stop_requests', 'turn_off_hub_kernels']
 
 # %% ../../nbs/lib/core/errors.ipynb #39e32479
+import gc
 import os
 import re
+import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
@@ -119,3 +121,14 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+# %% ../../nbs/lib/core/errors.ipynb #dea20c48
+def turn_off_hub_kernels() -> None:
+    """For this process and its children, unless the user has set `USE_HUB_KERNELS`."""
+    if "USE_HUB_KERNELS" in os.environ:
+        return
+    if modeling := sys.modules.get("transformers.modeling_utils"):
+        for found in gc.get_objects():
+            if modeling.PreTrainedModel in type(found).__mro__ and found.use_kernels:
+                found.use_kernels = False
+    os.environ["USE_HUB_KERNELS"] = "0"

@@ -2,9 +2,9 @@
 
 # %% auto #0
 __all__ = ['MANIFEST', 'FORMAT_VERSION', 'MARKER', 'FOLDERS', 'FILES', 'CHECKPOINT_MANIFEST', 'SCORE', 'checksum', 'names_in',
-           'Manifest', 'explaining_damage', 'expanded', 'user_cache', 'remove_folder', 'writing_in', 'atomic_folder',
-           'own_folder', 'write_text', 'to_json', 'write_json', 'read_json', 'validated', 'read_json_as',
-           'check_format', 'fingerprint', 'cached', 'added_to_checkpoint', 'write_early', 'own_names']
+           'Manifest', 'explaining_damage', 'expanded', 'user_cache', 'sync', 'remove_folder', 'writing_in',
+           'atomic_folder', 'own_folder', 'write_text', 'to_json', 'write_json', 'read_json', 'validated',
+           'read_json_as', 'check_format', 'fingerprint', 'cached', 'added_to_checkpoint', 'write_early', 'own_names']
 
 # %% ../../nbs/lib/core/files.ipynb #30e6bfe4
 import hashlib
@@ -151,9 +151,12 @@ def user_cache() -> Path:
     return expanded(os.environ.get("TRAINLIB_CACHE", "~/.cache/trainlib"))
 
 
-def _sync(file: Path) -> None:
+def sync(file: Path) -> None:
     with file.open("rb+" if os.name == "nt" else "rb") as handle:  # Windows syncs only writers
         os.fsync(handle.fileno())
+
+
+_sync = sync
 
 
 def remove_folder(folder: Path) -> None:
@@ -197,7 +200,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
             with suppress(OSError):  # not every file system has modes
                 path.chmod(mode & (0o7777 if path.is_dir() else 0o666))
             if path.is_file():
-                _sync(path)
+                sync(path)
         remove_folder(folder)
         draft.rename(folder)
     finally:
@@ -221,7 +224,7 @@ def write_text(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.draft")
     # A file's name need not be UTF-8. Its stray bytes become escapes, which JSON reads back.
     draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
-    _sync(draft)
+    sync(draft)
     with suppress(OSError):  # a private file stays private
         shutil.copymode(path, draft)
     draft.replace(path)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt
 
-from .config import FLOOR, LENGTH, WARMUP, TrainConfig, _checked, option
+from .config import FLOOR, LENGTH, WARMUP, TrainConfig, checked, option
 from .errors import UserError, unknown
 from .files import expanded, user_cache
 from .hardware import gpu_memory, is_modern_gpu, pick_device
@@ -52,7 +52,7 @@ class Presets(TrainConfig):
             if name not in options:
                 raise unknown(f"{cls.recipe} field", name, options)
             if value is not None:
-                given[name] = _checked(options[name], value)
+                given[name] = checked(options[name], value)
         preset = preset or default_preset(given.get("device", "auto"))
         if preset not in cls.presets:
             raise unknown("preset", preset, cls.presets)

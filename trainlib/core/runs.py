@@ -34,7 +34,7 @@ from trainlib.core.files import (
     write_json,
 )
 from .hardware import Hardware, failing_together
-from .reporting import _whole_lines
+from .reporting import whole_lines
 from .upgrade import current
 
 # %% ../../nbs/lib/core/runs.ipynb #8668c5a2
@@ -212,11 +212,11 @@ def take_over(source: Path, step: int, folder: Path) -> None:
     """Make `folder` an unfinished run at `source`'s checkpoint `step`."""
     if source != folder.resolve():
         theirs, ours = Checkpoints(source), Checkpoints(folder)
-        for kept in {theirs._best(up_to=step), step}:
+        for kept in {theirs.best(up_to=step), step}:
             copy_folder(theirs.path(kept), ours.path(kept))
         for log in ("train_log.csv", "eval_log.csv"):
             if (source / log).exists():
-                write_early(folder / log, "".join(_whole_lines(source / log)))
+                write_early(folder / log, "".join(whole_lines(source / log)))
     (folder / "summary.json").unlink(missing_ok=True)
 
 # %% ../../nbs/lib/core/runs.ipynb #32b50dbc
