@@ -1,7 +1,6 @@
 """A `ClassLabel` column is read as its names, by every recipe."""
 
 import json
-from dataclasses import replace
 from io import BytesIO
 
 import pyarrow as pa
@@ -12,11 +11,11 @@ from datasets import ClassLabel, Dataset, List
 from PIL import Image
 
 import trainlib
+from trainlib.core import upgrade
 from trainlib.core.errors import UserError
 from trainlib.data.files import Reading, sample_path
 from trainlib.data.rows import read_rows
-from trainlib.families.flow.picture_sets import read_set
-from trainlib.recipes.flow import FlowConfig
+from trainlib.recipes.flow import FlowConfig, FlowRecipe
 
 PETS = ClassLabel(names=["cat", "dog"])
 
@@ -29,6 +28,11 @@ def published(file, names=PETS, **columns):
 
 def labels_in(file):
     return [row.get("label") for row in read_rows(file, Reading(), [["label"]])]
+
+
+def read_captions(path, **fields):
+    config = FlowConfig.from_preset("smoke", text_column="label", progress=False, **fields)
+    return FlowRecipe.read_files(config, FlowRecipe.find_held(config, path, ()).files)
 
 
 def png(colour):
@@ -74,15 +78,15 @@ def test_a_label_with_no_name_is_an_error_and_other_metadata_is_ignored(tmp_path
 )
 def test_captions_are_the_names(tmp_path, name, media):
     path = published(tmp_path / name, label=[0, 1, -1], **media)
-    found = read_set(FlowConfig.from_preset("smoke", text_column="label", progress=False), path)
-    assert found.captions == ["cat", "dog"] and len(found.skipped) == 1
+    found = read_captions(path)
+    assert [one.text for one in found] == ["cat", "dog"] and len(found.skips) == 1
 
 
 def test_an_older_run_keeps_the_numbers_and_its_cache_serves_no_new_run(tmp_path):
     path = published(tmp_path / "pets.parquet", label=[0, 1], image=[png("red"), png("blue")])
-    config = FlowConfig.from_preset("smoke", text_column="label", progress=False)
-    assert read_set(replace(config, _began=3), path).captions == ["0", "1"]
-    assert read_set(config, path).captions == ["cat", "dog"]
+    older = upgrade.current({"format_version": 3, "recipe": "flow"})["config"]
+    assert [one.text for one in read_captions(path, **older)] == ["0", "1"]
+    assert [one.text for one in read_captions(path)] == ["cat", "dog"]
 
 
 def test_a_voice_speaks_as_a_named_speaker(tmp_path):

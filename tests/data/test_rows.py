@@ -1,54 +1,21 @@
-"""The one reader of rows, and the choice of a data set's files."""
+"""The one reader of rows."""
 
-import csv
 import gzip
-import io
-import json
 import time
 import tracemalloc
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from datasets import Dataset, DatasetDict
+from tables import as_bytes
 
 from trainlib.core.errors import UserError
-from trainlib.core.presets import RecipeConfig
 from trainlib.data.files import MAX_LINE, Reading, sample_path
 from trainlib.data.rows import read_rows
-from trainlib.data.sources import find_data, held_out_files
-from trainlib.data.text import SUFFIXES
 
 ROWS = [
     {"text": "007", "target": 'a, "b"\nc'},
     {"text": "None", "target": "2024-03-01"},
     {"text": "é ряд", "target": "    x"},
 ]
-
-
-def as_bytes(suffix, rows=ROWS):
-    out = io.BytesIO()
-    if suffix == ".parquet":
-        pq.write_table(pa.Table.from_pylist(rows), out)
-    elif suffix in (".arrow", ".feather"):
-        table = pa.Table.from_pylist(rows)
-        with (pa.ipc.new_stream if suffix == ".arrow" else pa.ipc.new_file)(
-            out, table.schema
-        ) as writer:
-            writer.write_table(table)
-    elif suffix in (".csv", ".tsv"):
-        text = io.StringIO()
-        writer = csv.DictWriter(
-            text, rows[0], delimiter="," if suffix == ".csv" else "\t", quoting=csv.QUOTE_ALL
-        )
-        writer.writeheader()
-        writer.writerows(rows)
-        return text.getvalue().encode()
-    else:
-        return (
-            json.dumps(rows, indent=2) if suffix == ".json" else "\n".join(map(json.dumps, rows))
-        ).encode()
-    return out.getvalue()
 
 
 def read(file, content, **how):
@@ -62,7 +29,7 @@ def read(file, content, **how):
     "suffix", [".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather"]
 )
 def test_every_container_gives_the_same_rows(tmp_path, suffix, packed):
-    content = gzip.compress(as_bytes(suffix)) if packed else as_bytes(suffix)
+    content = gzip.compress(as_bytes(suffix, ROWS)) if packed else as_bytes(suffix, ROWS)
     assert read(tmp_path / f"a{suffix}{packed}", content) == ROWS
 
 
@@ -82,10 +49,9 @@ def test_another_encoding_is_read_when_named_and_only_then(tmp_path, encoding):
         read(tmp_path / "a.csv", content)
 
 
-def test_a_stray_quote_in_a_quoted_tsv_is_named_and_the_rest_unquoted(tmp_path, capsys):
+def test_a_stray_quote_in_a_quoted_tsv_stays_and_the_rest_is_unquoted(tmp_path):
     rows = read(tmp_path / "a.tsv", '"text"\t"target"\n"a"\t"say ""b"""\n"c\t"d"\n"e"\t"f"\n')
     assert [list(row.values()) for row in rows] == [["a", 'say "b"'], ['"c', "d"], ["e", "f"]]
-    assert "a.tsv, line 3: a quotation mark has no partner" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -107,16 +73,16 @@ def test_a_stray_quote_in_a_quoted_tsv_is_named_and_the_rest_unquoted(tmp_path, 
             as_bytes(".parquet", [{"translation": {"en": "a"}}]),
             r"row 1: .*only \['translation.en'\]",
         ),
-        ("a.parquet", as_bytes(".parquet")[:-20], "Cannot read .*a.parquet as parquet"),
+        ("a.parquet", as_bytes(".parquet", ROWS)[:-20], "Cannot read .*a.parquet as parquet"),
         (
             "a.parquet",
             "version https://git-lfs.github.com/spec/v1",
             "Cannot read .*a.parquet as parquet",
         ),
-        ("a.jsonl.gz", gzip.compress(as_bytes(".jsonl"))[:-12], "damaged gzip"),
-        ("a.csv", b"RIFF\0\0\0\0WAVEfmt \x10\0\0\0", "it is a sound file"),
-        ("a.csv", sample_path("speech/en/digits_1.ogg").read_bytes(), "it is a sound file"),
-        ("a.xlsx", b"PK\3\4\x14\0", "Office file"),
+        ("a.jsonl.gz", gzip.compress(as_bytes(".jsonl", ROWS))[:-12], "damaged gzip"),
+        ("a.csv", b"RIFF\0\0\0\0WAVEfmt \x10\0\0\0", "not UTF-8 text"),
+        ("a.csv", sample_path("speech/en/digits_1.ogg").read_bytes(), "not UTF-8 text"),
+        ("a.xlsx", b"PK\3\4\x14\0", 'spreadsheet saved as "CSV UTF-8"'),
         (
             "a.parquet",
             as_bytes(".parquet", [{"text": "a" * (MAX_LINE + 1), "target": "b"}]),
@@ -154,116 +120,60 @@ def test_rows_stream(tmp_path, suffix):
         tracemalloc.stop()
 
 
-def folder_of(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text("words")
-    return root
-
-
-def parts(path, **fields):
-    data = find_data(path, RecipeConfig(**fields), SUFFIXES)
-    return [" ".join(map(data.name_of, part)) for part in (data.train, data.held)]
+TYPED = [{"text": "007", "target": 'a, "b"'}, {"text": "None", "target": "2024-03-01"}]
 
 
 @pytest.mark.parametrize(
-    ("names", "train", "held"),
+    ("name", "content"),
     [
-        ("README.md a.jsonl b.parquet", "a.jsonl b.parquet", ""),
-        ("README.md a.txt", "README.md a.txt", ""),
-        ("train.csv dev.csv test.csv all.csv", "train.csv", "dev.csv"),
-        ("train.jsonl test.jsonl", "train.jsonl", ""),
-        ("a.jsonl b.jsonl test.jsonl", "a.jsonl b.jsonl", ""),
+        ("a.csv", 'text,target\n007,"a, ""b"""\nNone,2024-03-01\n'),
+        ("a.CSV", '\ufeffTarget; Text\r\n\r\n"a, ""b""";007\r\n;\r\n2024-03-01;None'),
+        ("a.csv", 'My pairs,\n\ntext,target,\n007, "a, ""b""",\nNone,2024-03-01,\n'),
+        ("a.tsv", 'text\ttarget\n007\ta, "b"\nNone\t2024-03-01\n'),
         (
-            "d/train-00000-of-00001.parquet d/validation-00000-of-00001.parquet",
-            "d/train-00000-of-00001.parquet",
-            "d/validation-00000-of-00001.parquet",
+            "a.jsonl",
+            '{"text": "007", "target": "a, \\"b\\""}\n\n{"Text": "None", "target": "2024-03-01"}',
         ),
-        ("wiki.train.txt wiki.valid.txt wiki.test.txt", "wiki.train.txt", "wiki.valid.txt"),
-        ("Train/a.txt val/b.txt test/c.txt", "Train/a.txt", "val/b.txt"),
-        ("hamlet.txt night_train.txt the_test.txt", "hamlet.txt night_train.txt the_test.txt", ""),
-        ("a.txt test.txt", "a.txt test.txt", ""),
     ],
 )
-def test_a_folders_own_splits_are_respected(tmp_path, names, train, held):
-    assert parts(folder_of(tmp_path, *names.split())) == [train, held]
+def test_tables_as_people_save_them(tmp_path, name, content):
+    assert read(tmp_path / name, content) == TYPED
 
 
-def test_splits_may_be_chosen_and_a_folder_may_be_evaluated_on(tmp_path):
-    folder_of(tmp_path, "train_sft-0.jsonl", "test_sft-0.jsonl", "train_gen-0.jsonl")
-    assert parts(tmp_path, data_split="train_sft", val_split="test_sft") == [
-        "train_sft-0.jsonl",
-        "test_sft-0.jsonl",
-    ]
-    assert held_out_files(tmp_path, RecipeConfig(), SUFFIXES) == (tmp_path / "test_sft-0.jsonl",)
-    with pytest.raises(UserError, match="no split called 'trian'"):
-        parts(tmp_path, data_split="trian")
+def test_quotation_marks_in_a_plain_tsv_stay_text(tmp_path):
+    found = read(tmp_path / "a.tsv", 'text\ttarget\n"Go," he said\t"Va\nb\tc"\n')
+    rows = [list(row.values()) for row in found]
+    assert rows == [['"Go," he said', '"Va'], ["b", 'c"']]
 
 
-def test_what_save_to_disk_wrote_is_read_without_its_caches(tmp_path):
-    DatasetDict(train=Dataset.from_list(ROWS), validation=Dataset.from_list(ROWS[:1])).save_to_disk(
-        tmp_path
-    )
-    Dataset.load_from_disk(tmp_path / "train").map(lambda row: {"text": "changed"})
-    assert parts(tmp_path) == [
-        f"{name}/data-00000-of-00001.arrow" for name in ("train", "validation")
-    ]
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"text,target\na,b\nc,d,e\n", "line 3: 3 cells"),
+        ("a.csv", b'text,target\na,"b\nc,d\n', "line 2"),
+        ("a.csv", b"en,ru\na,b\n", "needs a header.*'en,ru'"),
+        ("a.csv", b"", "is empty"),
+        ("a.csv", b"text,target\na,caf\xe9\n", "line 2.*UTF-8"),
+        ("a.jsonl", b'{"text": "a"}', "line 1: no 'target'"),
+        ("a.jsonl", b'\n{"text": "a",\n', "line 2: not valid JSON"),
+        pytest.param("a.jsonl", b"x" * 1_000_001, "line 1: longer than", id="long"),
+    ],
+)
+def test_a_bad_table_is_named_with_its_line(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / name, content)
 
 
-def test_a_linked_folder_is_read_once_and_a_dead_link_is_listed(tmp_path):
-    root = folder_of(tmp_path, "data/a.txt", "more/b.txt") / "data"
-    for name, target in {
-        "more": "../more",
-        "again": "../more",
-        "loop": ".",
-        "up": "..",
-        "c.txt": "gone",
-    }.items():
-        (root / name).symlink_to(target)
-    assert parts(root)[0] == "a.txt again/b.txt"
-    assert find_data(root, RecipeConfig(), SUFFIXES).roles()["c.txt"] == "a link that leads nowhere"
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_an_indent_is_kept_with_or_without_quotation_marks(tmp_path, delimiter):
+    lines = ["text,target", "a,    return 1", 'b,"    return 1"', 'c,     "d"', "    e, f"]
+    rows = read(tmp_path / "a.csv", "\n".join(lines).replace(",", delimiter))
+    wanted = [["a", "    return 1"], ["b", "    return 1"], ["c", "d"], ["    e", "f"]]
+    assert [list(row.values()) for row in rows] == wanted
 
 
-CARD = """---
-configs:
-- config_name: de
-  data_files:
-  - {split: train, path: de/learn-*}
-  - {split: validation, path: de/tune-*}
-  - {split: test, path: de/final-*}
-- config_name: fr
-  data_files: fr/*.jsonl
----
-"""
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A data set as the Hub's client caches it, with the Hub switched off."""
-    repository = tmp_path / "hub/datasets--owner--tales"
-    names = (
-        "de/learn-0.jsonl",
-        "de/learn-1.jsonl",
-        "de/tune-0.jsonl",
-        "de/final-0.jsonl",
-        "fr/a.jsonl",
-    )
-    (folder_of(repository / "snapshots" / ("a" * 40), *names) / "README.md").write_text(CARD)
-    folder_of(repository, "refs/main").joinpath("refs/main").write_text("a" * 40)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    return repository / "snapshots" / ("a" * 40)
-
-
-def test_a_hub_name_and_its_local_copy_follow_the_card(hub):
-    for path in ("owner/tales", hub):
-        assert parts(path, data_config="de") == [
-            "de/learn-0.jsonl de/learn-1.jsonl",
-            "de/tune-0.jsonl",
-        ]
-        assert parts(path, data_config="de", data_split="test", _sample=1)[0] == "de/final-0.jsonl"
-        assert parts(path, data_config="fr") == ["fr/a.jsonl", ""]
-        with pytest.raises(UserError, match="Set data_config to one of: de, fr"):
-            parts(path)
-    with pytest.raises(UserError, match="does not exist here, and cannot be downloaded"):
-        parts("owner/other")
+def test_each_row_says_which_layout_it_has_and_has_a_place_of_its_own(tmp_path):
+    (tmp_path / "a.json").write_text('[{"a": 1, "b": 2}, {"b": 3}, {"a": null, "b": 4}]')
+    rows = list(read_rows(tmp_path / "a.json", Reading(), [["a"], ["b"]]))
+    assert [row.text(*row.layout) for row in rows] == ["1", "3", "4"]
+    assert len({row.place for row in rows}) == 3

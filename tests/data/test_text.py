@@ -1,20 +1,14 @@
+"""Running text: its tokens, its windows and the stretch that is held out."""
+
 import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from trainlib.core.errors import UserError
 from trainlib.core.losses import IGNORE
-from trainlib.core.presets import RecipeConfig
 from trainlib.core.samplers import Rows
-from trainlib.data.rows import read_table
-from trainlib.data.text import (
-    read_corpus,
-    read_windows,
-    split_corpus,
-    split_windows,
-    tokenizer_from_text,
-)
+from trainlib.data.text import pieces, tokenizer_from_text, windows_of
 from trainlib.data.tokenizers import check_round_trip, encode, load_tokenizer, train_tokenizer
+from trainlib.recipes.gpt import GPTConfig, GPTRecipe
 
 AWKWARD = "3.14, кто-то {a}\n<|end|> and more"
 
@@ -22,6 +16,17 @@ AWKWARD = "3.14, кто-то {a}\n<|end|> and more"
 @pytest.fixture(scope="module")
 def tokenizer():
     return train_tokenizer(["to be or not to be"], 300)
+
+
+def split_windows(path, tokenizer, length, **fields):
+    config = GPTConfig(data_path=path, **fields)
+    parts = GPTRecipe.parts(config)
+    train = windows_of(parts.train, tokenizer, length, config.cache, sliding=True)
+    return train, windows_of(parts.held, tokenizer, length, config.cache)
+
+
+def whole(path):
+    return GPTRecipe.read_files(GPTConfig(), GPTRecipe.find_held(GPTConfig(), path, ()).files)
 
 
 def word_tokenizer(folder, size):
@@ -33,7 +38,7 @@ def word_tokenizer(folder, size):
 
 def test_a_token_id_past_16_bits_reads_back(tmp_path):
     (tmp_path / "a.txt").write_text("w5 w70000 w1")
-    windows = read_windows(tmp_path / "a.txt", word_tokenizer(tmp_path, 70_001), 4, tmp_path)
+    windows = windows_of(whole(tmp_path / "a.txt"), word_tokenizer(tmp_path, 70_001), 4, tmp_path)
     assert windows.batch(Rows(np.array([0])))["labels"].tolist() == [[70_000, 1, IGNORE, IGNORE]]
 
 
@@ -53,7 +58,7 @@ def test_a_file_from_windows_gives_the_same_tokens(tmp_path, play, tokenizer):
     for stray in (".DS_Store", "._PLAY.TXT", ".ipynb_checkpoints/PLAY.txt", "cover.png"):
         (folder / stray).write_bytes(b"\xff\x00")
     clean, saved = (
-        split_windows(path, RecipeConfig(cache_dir=tmp_path / name), tokenizer, 16)
+        split_windows(path, tokenizer, 16, cache_dir=tmp_path / name)
         for path, name in ((play, "a"), (folder, "b"))
     )
     for one, other in zip(clean, saved, strict=True):
@@ -64,71 +69,24 @@ def test_the_cache_is_reused_until_the_text_changes(tmp_path, tokenizer):
     files = []
     for text in ("to be", "to be", "or no"):
         (tmp_path / "a.txt").write_text(text)
-        files.append(read_windows(tmp_path / "a.txt", tokenizer, 4, tmp_path).tokens.filename)
+        files.append(windows_of(whole(tmp_path / "a.txt"), tokenizer, 4, tmp_path).tokens.filename)
     assert files[0] == files[1] != files[2]
 
 
 @pytest.mark.parametrize("split_seed", [0, 1, 7])
 def test_the_two_sides_of_a_split_make_up_the_text(play, split_seed):
-    train, held = split_corpus(read_corpus(play), 0.1, split_seed)
-    held_text = "".join(held.pieces())
+    parts = GPTRecipe.parts(GPTConfig(data_path=play, val_share=0.1, split_seed=split_seed))
+    held_text = "".join(pieces(parts.held))
     assert len(held_text) == 2000
-    assert play.read_text("utf-8").replace(held_text, "") == "".join(train.pieces())
+    assert play.read_text("utf-8").replace(held_text, "") == "".join(pieces(parts.train))
 
 
 def test_held_out_ids_of_a_bin_file_are_never_trained_on(tmp_path, tokenizer):
     np.arange(250, dtype="<u2").tofile(tmp_path / "ids.BIN")
-    config = RecipeConfig(val_share=0.1, split_seed=3)
-    train, held = split_windows(tmp_path / "ids.BIN", config, tokenizer, 8)
+    train, held = split_windows(tmp_path / "ids.BIN", tokenizer, 8, val_share=0.1, split_seed=3)
     seen = set(train.batch(Rows(np.arange(len(train)), epoch=2))["inputs"].flatten().tolist())
     assert isinstance(train.tokens, np.memmap)
     assert held.size == 25 and not seen & set(held.tokens.tolist()) and len(seen) >= 224
-
-
-ROWS = [{"text": "007", "target": 'a, "b"'}, {"text": "None", "target": "2024-03-01"}]
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.csv", 'text,target\n007,"a, ""b"""\nNone,2024-03-01\n'),
-        ("a.CSV", '\ufeffTarget; Text\r\n\r\n"a, ""b""";007\r\n;\r\n2024-03-01;None'),
-        ("a.csv", 'My pairs,\n\ntext,target,\n007, "a, ""b""",\nNone,2024-03-01,\n'),
-        ("a.tsv", 'text\ttarget\n007\ta, "b"\nNone\t2024-03-01\n'),
-        (
-            "a.jsonl",
-            '{"text": "007", "target": "a, \\"b\\""}\n\n{"Text": "None", "target": "2024-03-01"}',
-        ),
-    ],
-)
-def test_tables_as_people_save_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content.encode())
-    assert [row for _, row in read_table(tmp_path / name, ["text", "target"])] == ROWS
-
-
-def test_quotation_marks_in_a_plain_tsv_stay_text(tmp_path):
-    (tmp_path / "a.tsv").write_text('text\ttarget\n"Go," he said\t"Va\nb\tc"\n')
-    rows = [list(row.values()) for _, row in read_table(tmp_path / "a.tsv", ["text", "target"])]
-    assert rows == [['"Go," he said', '"Va'], ["b", 'c"']]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.csv", b"text,target\na,b\nc,d,e\n", "line 3: 3 cells"),
-        ("a.csv", b'text,target\na,"b\nc,d\n', "line 2"),
-        ("a.csv", b"en,ru\na,b\n", "needs a header.*'en,ru'"),
-        ("a.csv", b"", "is empty"),
-        ("a.csv", b"text,target\na,caf\xe9\n", "line 2.*UTF-8"),
-        ("a.jsonl", b'{"text": "a"}', "line 1: no 'target'"),
-        ("a.jsonl", b'\n{"text": "a",\n', "line 2: not valid JSON"),
-        pytest.param("a.jsonl", b"x" * 1_000_001, "line 1: longer than", id="long"),
-    ],
-)
-def test_a_bad_table_is_named_with_its_line(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(UserError, match=message):
-        list(read_table(tmp_path / name, ["text", "target"]))
 
 
 def test_a_large_text_teaches_its_tokenizer_from_an_even_sample(tmp_path, monkeypatch):
@@ -136,5 +94,5 @@ def test_a_large_text_teaches_its_tokenizer_from_an_even_sample(tmp_path, monkey
     file.write_text("early words\n" * 50_000 + "later phrases\n" * 50_000)
     monkeypatch.setattr("trainlib.data.text._TOKENIZER_SAMPLE", 200_000)
     monkeypatch.setattr("trainlib.data.text.train_tokenizer", lambda texts, size: "".join(texts))
-    seen = tokenizer_from_text(file, RecipeConfig(), 300)
+    seen = tokenizer_from_text(whole(file), 300)
     assert len(seen) < 250_000 and "early" in seen and "later" in seen

@@ -201,22 +201,25 @@ def _download(path: str, choose: Callable[[Path, list[Path]], Iterable[Path]]) -
     import huggingface_hub as hub
 
     name, _, revision = path.partition("@")
-
-    def snapshot(commit: str, **options: Any) -> Path:
-        return Path(hub.snapshot_download(name, repo_type="dataset", revision=commit, **options))
-
+    repository: dict[str, Any] = {"repo_id": name, "repo_type": "dataset"}
     try:
-        try:
-            listing = hub.dataset_info(name, revision=revision or None, timeout=10).siblings
-        except Exception as error:  # with no network, or no permission, the cache is all there is
-            with suppress(OSError):
-                return snapshot(revision or "main", local_files_only=True)
-            raise error from None
-        names = [item.rfilename for item in listing or () if not item.rfilename.startswith(".")]
-        root = snapshot(revision or "main", allow_patterns=["README.md", "dataset_dict.json"])
-        chosen = choose(root, [root / name for name in sorted(names)])
-        patterns = [glob.escape(file.relative_to(root).as_posix()) for file in chosen]
-        return snapshot(root.name, allow_patterns=patterns)
+        # This also puts the list of all files into the cache, or with no network finds it there.
+        root = Path(
+            hub.snapshot_download(
+                **repository,
+                revision=revision or None,
+                allow_patterns=["README.md", "dataset_dict.json"],
+            )
+        )
+        names = [file.relative_to(root).as_posix() for file in every_file(root)]
+        with suppress(hub.errors.CachedRepoTreeNotFoundError):
+            names = [
+                file.path for file in hub.get_cached_repo_tree(**repository, revision=root.name)
+            ]
+        chosen = choose(root, [root / name for name in sorted(names) if not name.startswith(".")])
+        missing = [glob.escape(f.relative_to(root).as_posix()) for f in chosen if not f.exists()]
+        if missing:
+            hub.snapshot_download(**repository, revision=root.name, allow_patterns=missing)
     except UserError:
         raise
     except Exception as error:  # of the Hub, of its HTTP client or of the disk
@@ -225,6 +228,7 @@ def _download(path: str, choose: Callable[[Path, list[Path]], Iterable[Path]]) -
             f"{name} does not exist here, and cannot be downloaded as a Hub data set: {cause} "
             f"A relative path starts from {Path.cwd()}. A gated data set needs HF_TOKEN."
         ) from None
+    return root
 
 # %% ../../nbs/lib/data/sources.ipynb #4195a854
 _ABOUT = re.compile(
