@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from .config import TrainConfig, _ranked
+from .config import TrainConfig, ranked
 from .errors import Diverged, notice, unknown
 from .evaluation import evaluate, judging
 from .exports import write_card
@@ -111,7 +111,7 @@ def name_the_export(training: Training, exported: int) -> None:
         )
     if not checkpoints.is_clearly_worse(last):
         return
-    at_best, at_last = (checkpoints._measures(step).get(name, math.nan) for step in (best, last))
+    at_best, at_last = (checkpoints.measures(step).get(name, math.nan) for step in (best, last))
     other = best if exported == last else last
     how = f"trainlib export {shlex.quote(str(training.folder))} --checkpoint {other}"
     if not hasattr(training.task, "config_class"):
@@ -149,7 +149,7 @@ def _is_out_of_patience(training: Training) -> bool:
     config, history = training.config, training.counters.evaluations
     if not config.patience or not history or training.step == training.schedule.total:
         return False
-    best = min(history, key=lambda step: (_ranked(config.best_by, history[step]), step))
+    best = min(history, key=lambda step: (ranked(config.best_by, history[step]), step))
     waited, name = sum(step > best for step in history), config.best_by.partition(":")[2]
     if waited >= config.patience:
         notice(
@@ -173,14 +173,14 @@ def _score(training: Training) -> None:
             raise unknown("held-out measure for best_by", name, measures)
         if step:
             training.counters.evaluations[step] = measures
-        improved = _ranked(config.best_by, measures) < checkpoints._rank(checkpoints.best())
+        improved = ranked(config.best_by, measures) < checkpoints.rank(checkpoints.best())
         stop = _is_out_of_patience(training)
     training._stopped_early = not hardware.smallest(int(not stop))
     if training._stopped_early or not hardware.smallest(int(not improved)):
         training.save()
     if hardware.is_main:
         count = min(len(training.val or ()), config.eval_examples)
-        checkpoints._set_measures(step, measures | {"examples": count})
+        checkpoints.set_measures(step, measures | {"examples": count})
     if step < training.schedule.total and not training._stopped_early:
         for reporter in training.reporters:
             reporter.evaluation({"step": step, **measures})
@@ -244,7 +244,7 @@ def milestone(training: Training) -> None:
 def prune(training: Training) -> None:
     if training.hardware.is_main:
         if 0 < training._saved_by_clock < training.saved_step:
-            training.checkpoints._drop(training._saved_by_clock)
+            training.checkpoints.drop(training._saved_by_clock)
         training.checkpoints.prune(training.config.keep_last, training.is_save_step)
 
 # %% ../../nbs/lib/core/milestones.ipynb #6e9a9549
