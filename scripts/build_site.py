@@ -45,16 +45,14 @@ def stage(project: Path) -> None:
         fold(notebook)
     shutil.copy(ROOT / "README.md", pages / "index.md")
     shutil.copy(ROOT / "LICENSE", pages)
-    names = sorted(path.name for path in pages.glob("nbs/*.ipynb") if path.stem != "index")
     settings = Template((ROOT / "scripts" / "site.yml").read_text(encoding="utf-8")).substitute(
-        lessons=[f"nbs/{name}" for name in names if name[0].isdigit()],
+        lessons=sorted(f"nbs/{path.name}" for path in pages.glob("nbs/[0-9]*.ipynb")),
         families=json.dumps(
             [
-                {"section": path.name, "contents": f"nbs/families/{path.name}/*.ipynb"}
-                for path in sorted(pages.glob("nbs/families/*"))
+                {"section": path.name, "contents": f"nbs/lib/families/{path.name}/*.ipynb"}
+                for path in sorted(pages.glob("nbs/lib/families/*"))
             ]
         ),
-        commands=[f"nbs/{name}" for name in names if not name[0].isdigit()],
     )
     (pages / "_quarto.yml").write_text(settings, encoding="utf-8")
     (project / "pyproject.toml").write_text(PROJECT, encoding="utf-8")

@@ -34,16 +34,18 @@ website:
       - section: Chapters
         contents:
           - section: core
-            contents: nbs/core/*.ipynb
+            contents: nbs/lib/core/*.ipynb
           - section: recipes
-            contents: nbs/recipes/*.ipynb
+            contents: nbs/lib/recipes/*.ipynb
           - section: families
             contents: $families
           - section: models
-            contents: nbs/models/*.ipynb
+            contents: nbs/lib/models/*.ipynb
           - section: data
-            contents: nbs/data/*.ipynb
+            contents: nbs/lib/data/*.ipynb
           - section: commands
-            contents: $commands
+            contents: nbs/lib/commands/*.ipynb
+          - section: for the lessons
+            contents: nbs/lib/*.ipynb
       - section: Manual
         contents: docs/*.md
