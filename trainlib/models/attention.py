@@ -34,7 +34,8 @@ def rotation(positions: Tensor, head_width: int, base: float = 10_000.0) -> Rota
 
 def rotate(x: Tensor, by: Rotation) -> Tensor:
     """Turn x (..., length, head width), pairing its first half of channels with its second."""
-    (cos, sin), (first, second) = by, x.chunk(2, dim=-1)
+    cos, sin = by
+    first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 # %% ../../nbs/01b_transformer.ipynb #00a65ba1
@@ -51,7 +52,8 @@ class KVCache:
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Add new positions, and return all of them."""
         if self.held:
-            keys, values = torch.cat([self.held[0], keys], 2), torch.cat([self.held[1], values], 2)
+            keys = torch.cat([self.held[0], keys], 2)
+            values = torch.cat([self.held[1], values], 2)
         self.held = keys, values
         return self.held
 
@@ -63,7 +65,8 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.heads = heads
         self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.q_norm, self.k_norm = RMSNorm(width // heads), RMSNorm(width // heads)
+        self.q_norm = RMSNorm(width // heads)
+        self.k_norm = RMSNorm(width // heads)
         self.out = nn.Linear(width, width, bias=False)
 
     def forward(
@@ -73,7 +76,8 @@ class SelfAttention(nn.Module):
         q, k, v = (
             t.transpose(1, 2) for t in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
         )
-        q, k = rotate(self.q_norm(q), turn), rotate(self.k_norm(k), turn)
+        q = rotate(self.q_norm(q), turn)
+        k = rotate(self.k_norm(k), turn)
         past = cache.length if cache else 0
         if cache:
             k, v = cache.extend(k, v)

@@ -32,7 +32,7 @@ from ..data.text import tokenizer_from_text
 from ..data.tokenizers import Tokenizer, load_tokenizer, rows_needed
 from ..families.gpt.balance import balance, revive
 from ..families.gpt.head import HeadLoss
-from ..families.gpt.model import GPT, GPTShape, _stepper
+from ..families.gpt.model import GPT, GPTShape, stepper
 from ..families.gpt.qwen import load_into, save_gpt, shape_of
 from ..models.experts import MixtureOfExperts
 from .text import TextConfig, TextRecipe, Writer
@@ -197,7 +197,7 @@ def _sizes_for(config: GPTConfig) -> dict[str, int]:
 
 # %% ../../nbs/lib/recipes/gpt.ipynb #31b07f4b
 def _writer_of(model: GPT, tokenizer: Tokenizer) -> Writer:
-    return Writer(partial(_stepper, model), tokenizer, model.shape.max_seq_len, takes_padding=True)
+    return Writer(partial(stepper, model), tokenizer, model.shape.max_seq_len, takes_padding=True)
 
 
 class GPTRecipe(TextRecipe[GPTConfig]):

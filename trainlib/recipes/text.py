@@ -35,7 +35,7 @@ from trainlib.data.text import (
     windows_of,
 )
 from ..data.tokenizers import Tokenizer, check_round_trip, encode, stretches
-from ..models._decoding import Chooser, Stepper, Written, in_batches, in_step
+from ..models.sampling import Chooser, Stepper, Written, in_batches, in_step
 from ..models.sampling import Sampling
 from .base import Prompt, Recipe, Survey, TextOptions, first_rows
 
