@@ -9,42 +9,42 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from textwrap import indent
-from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
 # %% ../nbs/lib/exercises.ipynb #b0c1e633
 @dataclass(frozen=True)
 class Case:
     """Arguments for a learner's function, its right result, and a hint for a wrong one."""
 
-    inputs: tuple[Any, ...]
-    expected: Any
+    inputs: tuple[object, ...]
+    expected: object
     hint: str
 
 
-def _agrees(found: Any, expected: Any) -> bool:
-    if isinstance(expected, torch.Tensor):
-        if not isinstance(found, torch.Tensor) or found.shape != expected.shape:
+def _agrees(found: object, expected: object) -> bool:
+    if isinstance(expected, Tensor):
+        if not isinstance(found, Tensor) or found.shape != expected.shape:
             return False
-        return torch.allclose(found.cpu().double(), expected.cpu().double(), atol=1e-4)
+        return np.allclose(found.tolist(), expected.tolist(), atol=1e-4)
     if isinstance(expected, tuple | list):
-        same_length = isinstance(found, tuple | list) and len(found) == len(expected)
-        return same_length and all(map(_agrees, found, expected))
-    if isinstance(found, torch.Tensor | np.ndarray | np.generic):
+        if not isinstance(found, tuple | list) or len(found) != len(expected):
+            return False
+        return all(map(_agrees, found, expected))
+    if isinstance(found, Tensor | np.ndarray | np.generic):
         found = found.tolist()  # a number, if it has no dimensions
     if isinstance(expected, float) and isinstance(found, float | int):
         return math.isclose(found, expected, rel_tol=1e-5, abs_tol=1e-4)
     return found == expected
 
 
-def _show(title: str, *values: Any) -> None:
-    lines = (getattr(value, "__name__", None) or str(value) for value in values)
+def _show(title: str, *values: object) -> None:
+    lines = (getattr(value, "__name__", str(value)) for value in values)
     print(title, indent("\n".join(lines) or "nothing", "    "), sep="\n")
 
 
-def check(answer: Callable[..., Any], *cases: Case) -> None:
+def check(answer: Callable[..., object], *cases: Case) -> None:
     """Print whether `answer` is right on all `cases`. One that returns None is not yet written."""
     for case in cases:
         try:

@@ -7,6 +7,7 @@ __all__ = ['Lesson', 'assigned_names', 'read_parameters']
 import ast
 import atexit
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
@@ -15,7 +16,7 @@ from typing import Any
 from .core.config import coerce
 from .core.errors import UserError, say, unknown
 from .core.files import expanded
-from .core.runs import read_record
+from .core.runs import record_so_far, run_of
 
 # %% ../nbs/lib/lessons.ipynb #7b659a7c
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def assigned_names(source: str) -> list[str]:
     """The names that a cell assigns at its top level."""
     try:
         statements = ast.parse(source).body
-    except SyntaxError:
+    except SyntaxError:  # such as a cell of IPython's commands
         return []
     targets = [t for line in statements if isinstance(line, ast.Assign) for t in line.targets]
     return [target.id for target in targets if isinstance(target, ast.Name)]
@@ -42,26 +43,21 @@ def _skip_if_teaching(lines: list[str]) -> list[str]:
     return [] if lines and lines[0].startswith("# teaching") else lines
 
 
-def _choose_cells(shell: Any, teach: bool) -> None:
-    steps = shell.input_transformers_cleanup
-    steps[:] = [step for step in steps if step is not _skip_if_teaching]
+def _choose_cells(steps: list[object], teach: bool) -> None:
+    """`steps` are the functions that IPython passes each cell's lines through."""
+    with suppress(ValueError):
+        steps.remove(_skip_if_teaching)
     if not teach:
         steps.append(_skip_if_teaching)
         say("Cells that begin with `# teaching` are skipped. Set `teach` to True to run them.")
 
 
-def _sample(given: dict[str, Any], sample_set: str) -> dict[str, Any]:
-    """The lesson's own sample, unless the user has named data or a run that has its own."""
-    if given.keys() & {"data_path", "val_path", "sample_set"}:
-        return {}
-    for name in ("resume", "save_dir"):
-        if name in given:
-            path = expanded(str(given[name]))
-            run = path.parents[1] if path.parent.name == "checkpoints" else path
-            if (run / "config.json").exists():
-                stored = read_record(run)["config"].get("sample_set")
-                return {"sample_set": stored} if stored else {}
-    return {"sample_set": sample_set}
+def _sample(given: dict[str, Any], usual: str) -> str | None:
+    """The lesson's `usual` sample, unless a run that is to go on has its own."""
+    for path in filter(None, map(given.get, ["resume", "save_dir"])):
+        if record := record_so_far(run_of(expanded(str(path)))):
+            return record["config"].get("sample_set")
+    return usual
 
 
 def read_parameters(namespace: dict[str, Any], sample_set: str | None = None) -> Lesson:
@@ -81,10 +77,11 @@ def read_parameters(namespace: dict[str, Any], sample_set: str | None = None) ->
             declared = names
     given = {name: namespace[name] for name in declared if namespace[name] is not None}
     teach = coerce("teach", given.pop("teach", "data_path" not in given), bool)
-    if sample_set:
-        given |= _sample(given, sample_set)
+    names_data = given.keys() & {"data_path", "val_path", "sample_set"}
+    if sample_set and not names_data and (sample := _sample(given, sample_set)):
+        given["sample_set"] = sample
     if "get_ipython" in namespace:
-        _choose_cells(namespace["get_ipython"](), teach)
+        _choose_cells(namespace["get_ipython"]().input_transformers_cleanup, teach)
     scratch = Path(mkdtemp(prefix="trainlib-"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     return Lesson(given, teach, given.get("preset") == "smoke", scratch)

@@ -8,11 +8,13 @@ __all__ = ['printable', 'UserError', 'Diverged', 'Stopped', 'is_main_process', '
 import gc
 import os
 import re
+import signal
 import sys
+import time
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from difflib import get_close_matches
 
 # In a notebook, importing transformers or accelerate asks for widgets, which nothing here uses.
@@ -42,7 +44,7 @@ class Stopped(KeyboardInterrupt):
     def _render_traceback_(self) -> list[str]:
         return [f"Stopped: {self}"]
 
-
+# %% ../../nbs/lib/core/errors.ipynb #b1c7f6a7
 def is_main_process() -> bool:
     """Whether this is the only process, or the first of a launcher's ranks."""
     return os.environ.get("RANK", "0") == "0"
@@ -79,7 +81,7 @@ def releasing_memory() -> Iterator[None]:
             link = link.__context__
         raise
 
-
+# %% ../../nbs/lib/core/errors.ipynb #2b15d96b
 @contextmanager
 def explaining_disk_errors() -> Iterator[None]:
     """Turn a full disk or a forbidden folder into a `UserError`."""
@@ -94,13 +96,6 @@ def explaining_disk_errors() -> Iterator[None]:
             "then run the same command: it continues from the last complete checkpoint."
         ) from error
 
-# %% ../../nbs/lib/core/errors.ipynb #2bd3482b
-import signal
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-
 # %% ../../nbs/lib/core/errors.ipynb #b0998cac
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
@@ -113,14 +108,12 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
         if number == signal.SIGINT and times[-1] - times[0] > 3:
             raise KeyboardInterrupt
 
-    can_listen = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if can_listen else ()
-    before = {number: signal.signal(number, note) for number in numbers}
-    try:
+    with ExitStack() as stack:
+        with suppress(ValueError):  # only the main thread can listen
+            for number in (signal.SIGINT, signal.SIGTERM):
+                before = signal.signal(number, note)
+                stack.callback(signal.signal, number, before)
         yield lambda: bool(times)
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 # %% ../../nbs/lib/core/errors.ipynb #dea20c48
 def turn_off_hub_kernels() -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt
 
-from .config import FLOOR, LENGTH, WARMUP, TrainConfig, checked, option
+from .config import GROUPS, TrainConfig, checked, option
 from .errors import UserError, unknown
 from .files import expanded, user_cache
 from .hardware import gpu_memory, is_modern_gpu, pick_device
@@ -43,9 +43,10 @@ class Presets(TrainConfig):
         return cls.presets[preset]
 
     @classmethod
-    def from_preset(cls, preset: str | None = None, **fields: Any) -> Self:
+    def from_preset(cls, preset: str | None = None, **fields: object) -> Self:
         """The preset's values, overridden by every field that is not None."""
-        options, given = cls.options(), {}
+        options = cls.options()
+        given = {}
         for name, value in (fields | {"preset": preset}).items():
             if name in cls.redirects:
                 raise UserError(cls.redirects[name])
@@ -56,9 +57,9 @@ class Presets(TrainConfig):
         preset = preset or default_preset(given.get("device", "auto"))
         if preset not in cls.presets:
             raise unknown("preset", preset, cls.presets)
-        values = {"save_dir": f"runs/{cls.recipe}-{preset}", **cls.preset_values(preset, given)}
-        values["preset"] = preset
-        for group in (LENGTH, WARMUP, FLOOR):
+        values: dict[str, Any] = {"preset": preset, "save_dir": f"runs/{cls.recipe}-{preset}"}
+        values |= cls.preset_values(preset, given)
+        for group in GROUPS:
             if given.keys() & group:
                 values |= dict.fromkeys(group)
         return cls(given=frozenset(given), **values | given)

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path, PurePath
+from itertools import count
+from pathlib import Path
 from time import thread_time
 from types import FrameType
 from typing import Any
@@ -23,19 +24,21 @@ from .files import expanded
 def locate(name: str | Path) -> str:
     """What `from_pretrained` should be given for `name`: a run's export, a path or a Hub name."""
     path = expanded(name)
-    name = name.as_posix() if isinstance(name, PurePath) else name  # Windows would turn the slash
-    if path.name in ("adapter", "lora") and (path.parent / "trainlib.json").exists():
+    if path.name in ("adapter", "lora") and path.with_name("trainlib.json").exists():
         raise UserError(
             f"{name} holds only an adapter. Give {path.parent}/, which has it merged in."
         )
-    if (path / "train_log.csv").exists() and not (path / "export").exists():
-        raise UserError(f"{name} has no export yet. First run: trainlib export {name}")
+    if (path / "train_log.csv").exists():
+        path /= "export"
+        if not path.exists():
+            raise UserError(f"{name} has no export yet. First run: trainlib export {name}")
     if path.exists():
-        return str(path / "export" if (path / "train_log.csv").exists() else path)
-    looks_local = len(path.parts) > 1 and path.parent.is_dir()
-    if looks_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
+        return str(path)
+    name = name if isinstance(name, str) else name.as_posix()  # Windows would turn the slash
+    looks_local = path.parent.name and path.parent.is_dir()
+    if looks_local or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise UserError(f"{name} does not exist. A relative path starts from {Path.cwd()}.")
-    return str(name)
+    return name
 
 
 @contextmanager
@@ -54,6 +57,7 @@ def quietly() -> Iterator[None]:
 
 @contextmanager
 def without_warnings(library: str = "transformers") -> Iterator[None]:
+    """Without the warnings of transformers or diffusers."""
     logging = import_module(f"{library}.utils.logging")
     level = logging.get_verbosity()
     logging.set_verbosity_error()
@@ -93,12 +97,10 @@ class _Late(BaseException):
 def limiting_templates(seconds: float = 3.0) -> Iterator[None]:
     """Stop a template that is still being rendered after so many `seconds` of processor time."""
     deadline = thread_time() + seconds
-    events = 0
+    events = count()
 
     def watch(frame: FrameType, event: str, argument: object) -> Any:
-        nonlocal events
-        events += 1
-        if events % 16 == 0 and thread_time() > deadline:  # the clock is slow to read
+        if next(events) % 16 == 0 and thread_time() > deadline:  # the clock is slow to read
             raise _Late
         return watch if frame.f_code.co_filename == "<template>" else None
 

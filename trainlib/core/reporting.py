@@ -6,20 +6,26 @@ __all__ = ['Row', 'RunInfo', 'Pace', 'Reporter', 'whole_lines', 'read_log', 'Csv
 # %% ../../nbs/lib/core/reporting.ipynb #f1da2224
 import csv
 import math
-import os
-import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import compress
+from os import getenv
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING
+from uuid import uuid4
 
 import numpy as np
 
 from .config import TrainConfig
 from .errors import UserError, notice
 from .files import expanded, write_text
+
+if TYPE_CHECKING:
+    from accelerate.tracking import GeneralTracker
 
 # %% ../../nbs/lib/core/reporting.ipynb #e15be752
 Row = Mapping[str, float]
@@ -64,6 +70,7 @@ class Reporter:
 
 # %% ../../nbs/lib/core/reporting.ipynb #e3984391
 def whole_lines(path: Path) -> list[str]:
+    """The lines of a log that were written to their end."""
     text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
     lines = text.replace("\0", "").splitlines(keepends=True)  # a power cut can leave zeros
     return [line for line in lines if line.endswith("\n") and line.strip(" ,\t\n")]
@@ -84,20 +91,20 @@ def read_log(path: str | Path) -> dict[str, list[float]]:
     return columns
 
 
-class _CsvFile:
+class _Log:
     def __init__(self, path: Path, first_new_step: int) -> None:
-        lines, steps = whole_lines(path), read_log(path).get("step", [])
-        kept = [line for line, step in zip(lines[1:], steps, strict=False) if step < first_new_step]
+        lines = whole_lines(path)
+        log = read_log(path)
+        kept = list(compress(lines[1:], (step < first_new_step for step in log.get("step", []))))
         write_text(path, "".join(lines[:1] + kept) if kept else "")
-        self.columns = next(csv.reader(lines)) if kept else []
         self.file = path.open("a", encoding="utf-8", newline="", buffering=1)
-        self.writer = csv.writer(self.file, lineterminator="\n")
+        self.writer = csv.DictWriter(self.file, log, extrasaction="ignore", lineterminator="\n")
 
     def write(self, row: Row) -> None:
-        if not self.columns:
-            self.columns = list(row)
-            self.writer.writerow(self.columns)
-        self.writer.writerow([row.get(name, "") for name in self.columns])
+        if not self.file.tell():
+            self.writer.fieldnames = list(row)
+            self.writer.writeheader()
+        self.writer.writerow(row)
 
 
 class CsvLogs(Reporter):
@@ -105,8 +112,8 @@ class CsvLogs(Reporter):
 
     def start(self, run: RunInfo) -> None:
         folder = Path(run.config.save_dir)
-        self._train = _CsvFile(folder / "train_log.csv", run.step + 1)
-        self._eval = _CsvFile(folder / "eval_log.csv", run.step)  # this step's is done again
+        self._train = _Log(folder / "train_log.csv", run.step + 1)
+        self._eval = _Log(folder / "eval_log.csv", run.step)  # this step's is done again
 
     def update(self, row: Row, pace: Pace) -> None:
         self._train.write(row)
@@ -119,37 +126,44 @@ class CsvLogs(Reporter):
         self._eval.file.close()
 
 # %% ../../nbs/lib/core/reporting.ipynb #98df70f2
-def _open(name: str, folder: Path, run_name: str, key: str) -> Any:
-    from accelerate import tracking
+def _open(name: str, folder: Path, run_name: str, key: str) -> "GeneralTracker":
+    from accelerate.tracking import CometMLTracker, TensorBoardTracker, WandBTracker
 
     if name == "tensorboard":
-        return tracking.TensorBoardTracker(Path(run_name).name, folder / "tensorboard")
+        return TensorBoardTracker(Path(run_name).name, folder / "tensorboard")
     if name == "wandb":
-        project = os.environ.get("WANDB_PROJECT", "trainlib")
-        key = os.environ.get("WANDB_RUN_ID", key)
-        return tracking.WandBTracker(project, name=run_name, dir=folder, id=key, resume="allow")
-    import comet_ml
+        project = getenv("WANDB_PROJECT", "trainlib")
+        key = getenv("WANDB_RUN_ID", key)
+        return WandBTracker(project, name=run_name, dir=folder, id=key, resume="allow")
+    from comet_ml import ExperimentConfig
 
     # Left to itself, Comet also uploads source code, git patches and the console.
-    quiet = dict.fromkeys(
-        ["log_code", "log_env_details", "log_git_metadata", "log_git_patch"], False
+    quiet = ExperimentConfig(
+        name=run_name,
+        auto_output_logging=False,
+        log_code=False,
+        log_env_details=False,
+        log_git_metadata=False,
+        log_git_patch=False,
     )
-    experiment = comet_ml.ExperimentConfig(name=run_name, auto_output_logging=False, **quiet)
-    project = os.environ.get("COMET_PROJECT_NAME", "trainlib")
-    key = os.environ.get("COMET_EXPERIMENT_KEY", key)
-    return tracking.CometMLTracker(project, experiment_config=experiment, experiment_key=key)
+    project = getenv("COMET_PROJECT_NAME", "trainlib")
+    key = getenv("COMET_EXPERIMENT_KEY", key)
+    return CometMLTracker(project, experiment_config=quiet, experiment_key=key)
 
 
-def _send_file(name: str, tracker: Any, label: str, file: Path, step: int) -> None:
-    native, is_sound = tracker.tracker, file.suffix in (".wav", ".ogg")
-    if file.suffix == ".txt" and name == "comet":
-        native.log_text(file.read_text(encoding="utf-8"), step=step)
-    elif file.suffix == ".txt":
-        tracker.log({label: file.read_text(encoding="utf-8")}, step=step)
+def _send_file(name: str, service: "GeneralTracker", label: str, file: Path, step: int) -> None:
+    native = service.tracker
+    is_sound = file.suffix in (".wav", ".ogg")
+    if file.suffix == ".txt":
+        text = file.read_text(encoding="utf-8")
+        if name == "comet":
+            native.log_text(text, step=step)
+        else:
+            service.log({label: text}, step=step)
     elif name == "wandb":
-        import wandb
+        from wandb import Audio, Image
 
-        tracker.log({label: (wandb.Audio if is_sound else wandb.Image)(str(file))}, step=step)
+        service.log({label: (Audio if is_sound else Image)(str(file))}, step=step)
     elif name == "comet":
         (native.log_audio if is_sound else native.log_image)(str(file), step=step)
     elif is_sound:
@@ -158,9 +172,9 @@ def _send_file(name: str, tracker: Any, label: str, file: Path, step: int) -> No
         sound, rate = soundfile.read(file)
         native.add_audio(label, sound, step, sample_rate=rate)
     else:
-        from PIL import Image
+        from PIL.Image import open as open_image
 
-        native.add_image(label, np.array(Image.open(file).convert("RGB")), step, dataformats="HWC")
+        native.add_image(label, np.array(open_image(file).convert("RGB")), step, dataformats="HWC")
 
 # %% ../../nbs/lib/core/reporting.ipynb #f6cf77f4
 class Tracker(Reporter):
@@ -170,75 +184,67 @@ class Tracker(Reporter):
         package = "comet_ml" if name == "comet" else name
         if not find_spec(package):
             raise UserError(f"The tracker {name} is not installed. Run: pip install {package}")
-        self.name, self.failed = name, False
+        self.name = name
+        self.service: GeneralTracker | None = None
 
-    def _guarded(self, action: Callable[[], object]) -> None:
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
         try:
-            if not self.failed:
-                action()
+            yield
         except Exception as error:
-            self.failed = True
+            self.service = None
             notice(f"{self.name} failed, and training goes on without it: {error}")
 
     def start(self, run: RunInfo) -> None:
-        folder, self.steps_per_epoch = Path(run.config.save_dir), run.steps_per_epoch
+        folder = Path(run.config.save_dir)
         losses = read_log(folder / "train_log.csv").get("batch_loss", [])
-        self.losses = losses[run.step - run.step % run.steps_per_epoch : run.step]
-        settings = {
-            name: value if isinstance(value, int | float) else str(value)
-            for name, value in run.config.to_dict().items()
-        }
-
-        def connect() -> None:
-            self.record = folder / f"{self.name}_sent.log"
+        self.steps_per_epoch = run.steps_per_epoch
+        self.losses = deque(losses, run.steps_per_epoch)  # of the last epoch's worth of updates
+        self.record = folder / f"{self.name}_sent.log"
+        with self._guarded():
             if not whole_lines(self.record):
-                self._note(f"{uuid.uuid4().hex} {folder.name}\n")
+                write_text(self.record, f"{uuid4().hex} {folder.name}\n")
             header, *sent = whole_lines(self.record)
             key, _, first_name = header.strip().partition(" ")
             self.sent = set(sent)
             # wandb drops what comes for a step that an earlier process has closed.
-            closed = [int(line.split()[-1]) for line in sent if self.name == "wandb"]
+            closed = (int(line.split()[1]) for line in sent if self.name == "wandb")
             self.first_open_step = max(closed, default=-1) + 1
-            self.tracker = _open(self.name, folder, run.config.run_name or first_name, key)
-            self.tracker.start()
+            self.service = _open(self.name, folder, run.config.run_name or first_name, key)
+            self.service.start()
             if not sent or self.name != "tensorboard":  # which would list them as another run
-                self.tracker.store_init_configuration(settings)
+                settings = run.config.to_dict().items()
+                self.service.store_init_configuration(
+                    {name: v if isinstance(v, int | float) else str(v) for name, v in settings}
+                )
 
-        self._guarded(connect)
-
-    def _note(self, line: str) -> None:
-        with self.record.open("a", encoding="utf-8") as file:
-            file.write(line)
-
-    def _send_once(self, kind: str, step: int, send: Callable[[int], object]) -> None:
-        def action() -> None:
-            if (line := f"{kind} {step}\n") not in self.sent:
-                send(max(step, self.first_open_step))
-                self._note(line)
-
-        self._guarded(action)
-
-    def _send_row(self, kind: str, row: Row) -> None:
-        values = {name: value for name, value in row.items() if name != "step"}
-        self._send_once(kind, int(row["step"]), lambda step: self.tracker.log(values, step=step))
+    def _send(self, kind: str, row: Row, files: Sequence[Path] = ()) -> None:
+        values = dict(row)
+        step = int(values.pop("step"))
+        line = f"{kind} {step}\n"
+        if not self.service or line in self.sent:
+            return
+        step = max(step, self.first_open_step)
+        with self._guarded(), self.record.open("a") as record:
+            self.service.log(values, step=step)
+            for number, file in enumerate(files):
+                _send_file(self.name, self.service, f"preview_{number}", file, step)
+            record.write(line)
 
     def update(self, row: Row, pace: Pace) -> None:
-        values = {**row, "throughput": pace.throughput}
+        values = dict(row, throughput=pace.throughput)
         self.losses.append(row["batch_loss"])
         if row["step"] % self.steps_per_epoch == 0:
-            values["epoch_loss"] = fmean([x for x in self.losses if math.isfinite(x)] or [math.nan])
-            self.losses = []
-        self._send_row("update", values)
+            values["epoch_loss"] = fmean(list(filter(math.isfinite, self.losses)) or [math.nan])
+        self._send("update", values)
 
     def evaluation(self, row: Row) -> None:
-        self._send_row("evaluation", row)
+        self._send("evaluation", row)
 
     def preview(self, step: int, files: Sequence[Path]) -> None:
-        def send(step: int) -> None:
-            for number, file in enumerate(files):
-                _send_file(self.name, self.tracker, f"preview_{number}", file, step)
-
-        self._send_once("preview", step, send)
+        self._send("preview", {"step": step}, files)
 
     def close(self) -> None:
-        self._guarded(lambda: self.tracker.finish())
+        if self.service:
+            with self._guarded():
+                self.service.finish()

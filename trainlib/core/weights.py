@@ -6,9 +6,12 @@ __all__ = ['weights_of', 'is_sharded', 'gathered', 'laid_out_like', 'save_weight
 # %% ../../nbs/lib/core/weights.ipynb #7533f33d
 import errno
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from textwrap import shorten
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import save_file
@@ -16,6 +19,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_map_only, tree_map_with_path
 
 from .errors import UserError
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 # %% ../../nbs/lib/core/weights.ipynb #ba9e226d
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
@@ -26,7 +32,7 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(first.values())
 
 
-def is_sharded(value: Any) -> bool:
+def is_sharded(value: object) -> bool:
     """Whether `value` is a tensor of which this rank holds only a slice."""
     return hasattr(value, "device_mesh")
 
@@ -63,25 +69,22 @@ def save_weights(weights: Mapping[str, Tensor], path: Path) -> None:
 @torch.no_grad()
 def load_weights(into: Mapping[str, Tensor], weights: Mapping[str, Tensor], source: object) -> None:
     """Copy `weights` into live tensors, or refuse and change nothing."""
-    problems = {
-        "missing": [name for name in into if name not in weights],
-        "unexpected": [name for name in weights if name not in into],
-        "wrong shape": [
-            f"{name} is {list(weights[name].shape)}, not {list(tensor.shape)}"
-            for name, tensor in into.items()
-            if name in weights and weights[name].shape != tensor.shape
-        ],
-    }
-    lines = [
-        f"\n  {kind} ({len(names)}): {'; '.join(names[:5])}{'; ...' * (len(names) > 5)}"
-        for kind, names in problems.items()
-        if names
-    ]
-    if lines:
-        raise UserError(
+    problems = defaultdict(list)
+    for name in {**into, **weights}:
+        if name not in weights:
+            problems["missing"].append(name)
+        elif name not in into:
+            problems["unexpected"].append(name)
+        elif (found := weights[name].shape) != (wanted := into[name].shape):
+            problems["wrong shape"].append(f"{name} is {list(found)}, not {list(wanted)}")
+    if problems:
+        message = (
             f"The weights in {source} do not fit this model. Use the sizes that they were trained "
-            f"with, or start afresh in a new save_dir.{''.join(lines)}"
+            "with, or start afresh in a new save_dir."
         )
+        for kind, names in problems.items():
+            message += f"\n  {kind} ({len(names)}): {shorten('; '.join(names), 400)}"
+        raise UserError(message)
     for name, tensor in into.items():
         tensor.copy_(laid_out_like(tensor, weights[name]))
 
@@ -93,7 +96,7 @@ def write_shards(parts: dict[str, Any], folder: Path) -> dict[str, Any]:
     """
     import torch.distributed.checkpoint as dcp
 
-    slices: dict[str, Tensor] = {}
+    slices = {}
 
     def set_aside(place: Any, value: Any) -> Any:
         if not is_sharded(value):
@@ -113,21 +116,20 @@ def write_shards(parts: dict[str, Any], folder: Path) -> dict[str, Any]:
     return rest
 
 # %% ../../nbs/lib/core/weights.ipynb #0c1333dd
-def read_shards(folder: Path, part: str, mesh: Any = None) -> dict[str, Tensor]:
+def read_shards(folder: Path, part: str, mesh: "DeviceMesh | None" = None) -> dict[str, Tensor]:
     """The tensors of one part, by name: whole on the CPU, or this rank's slices on a `mesh`."""
     if not folder.exists():
         return {}
     import torch.distributed.checkpoint as dcp
-    from torch.distributed import tensor as sharded
+    from torch.distributed.tensor import Shard, empty
 
     reader = dcp.HuggingFaceStorageReader(str(folder))
     stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
-    layout: Any = {"device_mesh": mesh, "placements": [sharded.Shard(0)]} if mesh else {}
-    empty: Any = sharded.empty if mesh else torch.empty
+    blank = partial(empty, device_mesh=mesh, placements=[Shard(0)]) if mesh else torch.empty
     tensors = {
-        name: empty(about.size, dtype=about.properties.dtype, **layout)
+        name: blank(about.size, dtype=about.properties.dtype)
         for name, about in stored.items()
-        if name.startswith(f"{part}/")
+        if name.startswith(part)
     }
     with warnings.catch_warnings(action="ignore"):  # that each rank reads by itself
         dcp.load(tensors, storage_reader=reader, no_dist=True)
