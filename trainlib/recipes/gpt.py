@@ -5,7 +5,7 @@ __all__ = ['GPTConfig', 'GPTRecipe']
 
 # %% ../../nbs/lib/recipes/gpt.ipynb #ba6283c0
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -30,9 +30,7 @@ from ..data.records import Records
 from ..data.sources import size_of
 from ..data.text import tokenizer_from_text
 from ..data.tokenizers import Tokenizer, load_tokenizer, rows_needed
-from ..families.gpt.balance import balance, revive
-from ..families.gpt.head import HeadLoss
-from ..families.gpt.model import GPT, GPTShape, stepper
+from ..families.gpt.model import GPT, GPTShape, HeadLoss, balance, revive, stepper
 from ..families.gpt.qwen import load_into, save_gpt, shape_of
 from ..models.experts import MixtureOfExperts
 from .text import TextConfig, TextRecipe, Writer
@@ -165,35 +163,29 @@ class GPTConfig(TextConfig):
         return [*super().pretrained_names(), *filter(None, [self.tokenizer_path])]
 
 # %% ../../nbs/lib/recipes/gpt.ipynb #5426b704
-def _tokenizer_for(config: GPTConfig, train: Records, vocab_size: int) -> Tokenizer:
-    path = Path(config.tokenizer_path or "")
-    to_be_made = path.suffix.lower() == ".json" and not path.exists()
-    if config.tokenizer_path and not to_be_made:
-        return load_tokenizer(config.tokenizer_path)
-    if config.base_model and not config.from_config:
-        if Path(config.base_model).is_file() or to_be_made:
-            raise UserError(
-                f"Give the existing tokenizer_path that {config.base_model} was trained with."
-            )
-        return load_tokenizer(config.base_model)
-    tokenizer = tokenizer_from_text(train, vocab_size)
-    if to_be_made:
-        notice(f"{path} did not exist, so a tokenizer was trained and saved there.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tokenizer.backend_tokenizer.save(str(path))
-    return tokenizer
+def _tokenizer_name(config: GPTConfig) -> str | None:
+    """The tokenizer to load, or None if one is to be trained."""
+    name = config.tokenizer_path
+    if name and (Path(name).exists() or not name.lower().endswith(".json")):
+        return name
+    if config.from_config or not (base := config.base_model):
+        return None
+    if name or Path(base).is_file():
+        raise UserError(f"Give the existing tokenizer_path that {base} was trained with.")
+    return base
 
 # %% ../../nbs/lib/recipes/gpt.ipynb #49842ea0
 def _sizes_for(config: GPTConfig) -> dict[str, int]:
     sizes = {name: getattr(config, name) for name in GPTShape.__dataclass_fields__}
     if config.base_model and not Path(locate(config.base_model)).is_file():
         given = {name: size for name, size in sizes.items() if size and config.was_given(name)}
-        base = asdict(shape_of(config.base_model))
-        return base | given
+        return asdict(shape_of(config.base_model)) | given
+    chosen = config.experts_per_token
     if not config.was_given("experts_per_token") or config.n_experts == 1:
-        sizes["experts_per_token"] = min(config.experts_per_token, config.n_experts)
+        chosen = min(chosen, config.n_experts)
     # A token meets about 4 * embed_dim hidden units, in one expert or spread over several.
-    return sizes | {"ffn_dim": config.ffn_dim or 4 * config.embed_dim // sizes["experts_per_token"]}
+    hidden = config.ffn_dim or 4 * config.embed_dim // chosen
+    return sizes | {"experts_per_token": chosen, "ffn_dim": hidden}
 
 # %% ../../nbs/lib/recipes/gpt.ipynb #31b07f4b
 def _writer_of(model: GPT, tokenizer: Tokenizer) -> Writer:
@@ -204,7 +196,6 @@ class GPTRecipe(TextRecipe[GPTConfig]):
     """Train a mixture-of-experts GPT on text, rows of text, or a .bin of token ids."""
 
     model: GPT
-    config: GPTConfig
     config_class = GPTConfig
     description = "A language model that continues text, with its tokenizer, in Qwen3's format."
     loading_code = """
@@ -215,25 +206,25 @@ class GPTRecipe(TextRecipe[GPTConfig]):
 
     def __init__(self, config: GPTConfig, assets: Path) -> None:
         super().__init__(config, assets)
-        shape = (
-            shape_of(assets)
-            if (assets / "config.json").exists()
-            else GPTShape(**read_json(assets / "shape.json"))
-        )
-        self.model, self.head_loss = GPT(shape, config.dropout), HeadLoss()
-        self.tokenizer, self.window = load_tokenizer(assets), shape.max_seq_len
+        is_export = (assets / "config.json").exists()
+        shape = shape_of(assets) if is_export else GPTShape(**read_json(assets / "shape.json"))
+        self.model = GPT(shape, config.dropout)
+        self.head_loss = HeadLoss()
+        self.tokenizer = load_tokenizer(assets)
+        self.window = shape.max_seq_len
         self.revived = 0
         self.expert_load = torch.zeros(shape.n_layers, shape.n_experts, dtype=torch.float64)
         if shape.n_experts > 1 and config.revive_every:
             self.fsdp_problem = "expert revival (set revive_every 0)"
 
     def loss(self, batch: Batch) -> Loss:
-        inputs, labels, weight = batch["inputs"], batch["labels"], batch["weight"]
+        labels = batch["labels"]
+        weight = batch["weight"]
         mask = None
         if self.config.packing:  # each document starts with the end token
-            document = (inputs == self.tokenizer.eos_token_id).cumsum(1)
-            mask = (document[:, :, None] == document[:, None, :]).tril()[:, None]
-        features, routings = self.model.features(inputs, mask=mask, quick=True)
+            document = (batch["inputs"] == self.tokenizer.eos_token_id).cumsum(1)
+            mask = (document[..., None] == document[:, None]).tril()[:, None]
+        features, routings = self.model.features(batch["inputs"], mask=mask, quick=True)
         total = self.head_loss(features, self.model.embedding.weight, labels, weight)
         if not routings:
             return Loss(total)
@@ -245,39 +236,47 @@ class GPTRecipe(TextRecipe[GPTConfig]):
         return [*self.blocks(), self.head_loss.one_slice]
 
     def after_update(self, step: int, sums: Sums, updater: Updater) -> None:
-        if "load" not in sums or not self.config.revive_every:
+        config = self.config
+        if "load" not in sums or not config.revive_every:
             return
         self.expert_load += sums["load"]
-        if step % self.config.revive_every == 0 and step < self.last_step:
-            for number, block in enumerate(self.model.blocks):
-                seed, below = derive_seed(self.config.seed, step, number), self.config.revive_below
-                assert isinstance(block.mlp, MixtureOfExperts)
-                self.revived += len(
-                    revive(block.mlp, self.expert_load[number], updater, seed, below)
-                )
+        if step % config.revive_every == 0 and step < self.last_step:
+            layers = (part for part in self.model.modules() if isinstance(part, MixtureOfExperts))
+            for number, layer in enumerate(layers):
+                seed = derive_seed(config.seed, step, number)
+                dead = revive(layer, self.expert_load[number], updater, seed, config.revive_below)
+                self.revived += len(dead)
             self.expert_load.zero_()
 
     def describe(self, sums: Sums) -> dict[str, float]:
         if "load" not in sums:
             return {}
-        least, imbalance = sums["load"].min() / sums["count"], sums["balance"] / sums["count"]
-        return {"balance": float(imbalance), "least_load": float(least), "revived": self.revived}
+        return {
+            "balance": float(sums["balance"] / sums["count"]),
+            "least_load": float(sums["load"].min() / sums["count"]),
+            "revived": self.revived,
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {"load": self.expert_load, "revived": self.revived}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.expert_load, self.revived = state["load"], state["revived"]
+        self.expert_load = state["load"]
+        self.revived = state["revived"]
 
     @classmethod
     def prepare(cls, config: GPTConfig, parts: Parts, assets: Path) -> None:
         sizes = _sizes_for(config)
-        tokenizer = _tokenizer_for(config, parts.train, sizes["vocab_size"])
+        tokenizer, _ = cls.tokenizer_and_window(config, parts.train)
+        if (path := config.tokenizer_path) and not _tokenizer_name(config):
+            notice(f"{path} did not exist, so a tokenizer was trained and saved there.")
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            tokenizer.backend_tokenizer.save(path)
         fixed = config.was_given("vocab_size") or (
             config.base_model and not Path(config.base_model).is_file()
         )
         if config.tokenizer_path and not fixed:
-            sizes["vocab_size"] = -(-len(tokenizer) // 64) * 64  # GPUs are quicker on round sizes
+            sizes["vocab_size"] = math.ceil(len(tokenizer) / 64) * 64  # GPUs like round sizes
         if rows_needed(tokenizer) > sizes["vocab_size"]:
             raise UserError(
                 f"The tokenizer has {len(tokenizer)} tokens but vocab_size is "
@@ -291,22 +290,20 @@ class GPTRecipe(TextRecipe[GPTConfig]):
 
     @classmethod
     def tokenizer_and_window(cls, config: GPTConfig, train: Records) -> tuple[Tokenizer, int]:
-        if (
-            path := Path(config.tokenizer_path or "")
-        ).suffix.lower() == ".json" and not path.exists():
-            config = replace(config, tokenizer_path=None)  # training would save one there
         sizes = _sizes_for(config)
-        return _tokenizer_for(config, train, sizes["vocab_size"]), sizes["max_seq_len"]
+        if name := _tokenizer_name(config):
+            return load_tokenizer(name), sizes["max_seq_len"]
+        return tokenizer_from_text(train, sizes["vocab_size"]), sizes["max_seq_len"]
 
     def initialize(self) -> None:
         if self.config.base_model and not self.config.from_config:
             load_into(self.model, self.config.base_model)
 
     def in_effect(self) -> dict[str, Any]:
-        shape, reviving = self.model.shape, self.config.revive_every
-        unused = ["revive_below"] * (not reviving)
-        unused += ["balance_weight", "revive_every", "revive_below"] * (shape.n_experts == 1)
-        return super().in_effect() | asdict(shape) | dict.fromkeys(unused)
+        values = super().in_effect() | asdict(self.model.shape)
+        if self.model.shape.n_experts == 1:
+            return values | dict.fromkeys(["balance_weight", "revive_every", "revive_below"])
+        return values if self.config.revive_every else values | {"revive_below": None}
 
     def writer(self) -> Writer:
         return _writer_of(self.model, self.tokenizer)
@@ -315,8 +312,7 @@ class GPTRecipe(TextRecipe[GPTConfig]):
     def open(cls, export: Path, device: str) -> Writer:
         model = GPT(shape_of(export)).eval()
         load_into(model, export)
-        model.to(pick_device(device))
-        return _writer_of(model, load_tokenizer(export))
+        return _writer_of(model.to(pick_device(device)), load_tokenizer(export))
 
     def load_export(self) -> None:
         load_into(self.model, self.assets)

@@ -42,6 +42,7 @@ from trainlib.families.seq2seq.model import (
     load_model,
     pair_loss,
     plain_generation,
+    quicken_dropout,
     rates,
     rescale,
     score_answers,
@@ -302,6 +303,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
         self.form = PairFormat(**settings["format"])
         self.tokenizer = load_tokenizer(assets)
         self.model = build_model(shape, settings["tied_head"])
+        quicken_dropout(self.model)
         self.model.generation_config = pretrained(GenerationConfig, assets)
         self.skips_layers = any(getattr(*rate) for rate in rates(shape, "layerdrop"))
         if "t5" in shape.model_type:

@@ -35,8 +35,7 @@ from trainlib.data.text import (
     windows_of,
 )
 from ..data.tokenizers import Tokenizer, check_round_trip, encode, stretches
-from ..models.sampling import Chooser, Stepper, Written, in_batches, in_step
-from ..models.sampling import Sampling
+from ..models.sampling import Chooser, Sampling, Stepper, Written, in_batches, in_step
 from .base import Prompt, Recipe, Survey, TextOptions, first_rows
 
 # %% ../../nbs/lib/recipes/text.ipynb #39c88f62
@@ -51,6 +50,7 @@ class Writer(NamedTuple):
     def after(
         self, prompts: Sequence[list[int]], count: int, how: Sampling, seeds: Sequence[int | None]
     ) -> list[list[int]]:
+        """Up to `count` tokens after each prompt."""
         choose = Chooser(how, seeds, len(self.tokenizer))
         end = self.tokenizer.eos_token_id
         if end is None and not all(prompts):
@@ -102,7 +102,8 @@ class TextRecipe(Recipe[_C]):
     sample_bytes = 3_000_000  # plain text is quick to tokenize
 
     @abstractmethod
-    def writer(self) -> Writer: ...
+    def writer(self) -> Writer:
+        """The model as it stands, ready to write."""
 
     @classmethod
     @abstractmethod
@@ -135,15 +136,12 @@ class TextRecipe(Recipe[_C]):
         train = _windows(parts.train, tokenizer, window, config, True)
         held = _windows(parts.held, tokenizer, window, config, False)
         rows, updates = first_rows(train, config)
-        sizes = np.diff(
-            [*np.flatnonzero(train.tokens == tokenizer.eos_token_id), len(train.tokens)]
-        )
+        starts = np.flatnonzero(train.tokens == tokenizer.eos_token_id)
+        sizes = np.diff(starts, append=len(train.tokens))
         lengths = {f"tokens in each of {len(sizes):,} documents": sizes} if len(sizes) > 1 else {}
         batch = train.batch(rows)
-        shown = [
-            stretches(tokenizer, [int(inputs[0]), *labels.tolist()], [False, *[True] * window])
-            for inputs, labels in zip(batch["inputs"][:2], batch["labels"], strict=False)
-        ]
+        texts = np.hstack([batch["inputs"][:, :1], batch["labels"]])
+        shown = [stretches(tokenizer, ids, [False] + [True] * window) for ids in texts[:2]]
         return Survey(len(train), len(held), f"windows of {window} tokens", lengths, shown, updates)
 
     def measure(self, sums: Sums, examples: Examples, indices: Indices) -> dict[str, float]:
@@ -157,11 +155,12 @@ class TextRecipe(Recipe[_C]):
     ) -> Iterator[dict[str, Any]]:
         """The first half of each window, its second half, and the model's greedy one."""
         half = max(self.window // 2, 1)
-        for start in range(0, examples.size - 1, 64 * self.window):
-            ids = examples.tokens[start : start + 64 * self.window].tolist()
-            windows = [ids[at : at + self.window] for at in range(0, len(ids) - 1, self.window)]
-            prompts = [window[: min(half, len(window) - 1)] for window in windows]
-            written = self.writer().after(prompts, half, Sampling(0), [0] * len(prompts))
+        starts = iter(range(0, examples.size - 1, self.window))
+        while windows := [
+            examples.tokens[at:][: self.window].tolist() for at in islice(starts, 64)
+        ]:
+            prompts = [window[:-1][:half] for window in windows]
+            written = self.writer().after(prompts, half, Sampling(0), [0] * 64)
             for window, prompt, more in zip(windows, prompts, written, strict=True):
                 row = {"input": prompt, "target": window[len(prompt) :], "prediction": more}
                 yield {name: self.tokenizer.decode(part) for name, part in row.items()}
@@ -169,8 +168,9 @@ class TextRecipe(Recipe[_C]):
     def preview(self, stem: Path) -> list[Path]:
         prompt = self.config.preview_prompt or ("" if self.tokenizer.eos_token else "The")
         [text] = self.writer()([Prompt(prompt, 0)], TextOptions(max_new_tokens=64))
-        stem.with_suffix(".txt").write_text(text, encoding="utf-8")
-        return [stem.with_suffix(".txt")]
+        file = stem.with_suffix(".txt")
+        file.write_text(text, "utf-8")
+        return [file]
 
 
 def _windows(

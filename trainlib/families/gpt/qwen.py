@@ -5,7 +5,7 @@ __all__ = ['to_transformers', 'save_gpt', 'shape_of', 'load_into']
 
 # %% ../../../nbs/lib/families/gpt/qwen.ipynb #e14ade71
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError
@@ -15,7 +15,11 @@ from torch import Tensor
 from ...core.errors import UserError
 from ...core.pretrained import locate, pretrained, quietly
 from ...core.weights import load_weights, weights_of
+from ...data.tokenizers import Tokenizer
 from .model import GPT, GPTShape
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # %% ../../../nbs/lib/families/gpt/qwen.ipynb #a0b8fba7
 _NAMES = {
@@ -36,20 +40,18 @@ _NAMES = {
 
 
 def _views(model: GPT) -> dict[str, Tensor]:
-    views = {}
+    views: dict[str, Tensor] = {}
     for name, weight in model.named_parameters():
         prefix = "model."
         if name.startswith("blocks."):
             _, number, name = name.split(".", 2)
             prefix = f"model.layers.{number}."
-        for theirs, view in zip(
-            _NAMES[name], weight.detach().chunk(len(_NAMES[name])), strict=True
-        ):
-            views[prefix + theirs] = view
+        theirs = [prefix + part for part in _NAMES[name]]
+        views |= zip(theirs, weight.detach().chunk(len(theirs)), strict=True)
     return views
 
 
-def to_transformers(model: GPT, eos_token_id: int | None = None) -> Any:
+def to_transformers(model: GPT, eos_token_id: int | None = None) -> "PreTrainedModel":
     """A copy of `model` on the CPU, as a Qwen3 or Qwen3-MoE."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -81,7 +83,7 @@ def to_transformers(model: GPT, eos_token_id: int | None = None) -> Any:
     return theirs
 
 
-def save_gpt(model: GPT, tokenizer: Any, folder: Path) -> None:
+def save_gpt(model: GPT, tokenizer: Tokenizer, folder: Path) -> None:
     """Write a folder that `AutoModelForCausalLM` and `AutoTokenizer` load."""
     with quietly():
         to_transformers(model, tokenizer.eos_token_id).save_pretrained(folder)

@@ -50,10 +50,10 @@ def pairs_in_rows(
     """The text and the target of each row. Either may be empty."""
     named = {column_key(name).partition(".")[0] for name in columns}
     beside = [name for name in ("input", "context") if name not in named]
-    remedy = _REMEDY
-    if not files.held:
-        remedy += " For two files with a text on each line, set target_path."
     for path in files.paths:
+        remedy = _REMEDY
+        if container(path) == "text" and not files.held:
+            remedy += " For two files with a text on each line, set target_path."
         own = columns
         if own == _COLUMNS and _has_no_header(path, files.how):
             notice(f"{path.name} has no header: reading column 1 as the text, and 2 as the target.")
