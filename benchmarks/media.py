@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks.harness import Case, Job, mean_loss, ours, stock_loop
 from trainlib.core.losses import IGNORE
 from trainlib.core.task import Batch
-from trainlib.families.flow.unet import unet_velocity
+from trainlib.families.flow.networks import unet_velocity
 
 
 def _shards(root: Path) -> Path:

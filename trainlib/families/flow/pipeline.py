@@ -11,27 +11,10 @@ from diffusers import DiffusionPipeline, ImagePipelineOutput
 from diffusers.image_processor import VaeImageProcessor
 from diffusers.loaders import StableDiffusionLoraLoaderMixin
 from diffusers.utils.torch_utils import randn_tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel
 
-# %% ../../../nbs/lib/families/flow/pipeline.ipynb #ad69f6f3
-def _caption_ids(tokenizer: Any, caption: str, limit: int) -> tuple[list[int], slice]:
-    """The ids of a caption inside its template, and the places of the caption's own."""
-    head = tail = ""
-    if tokenizer.chat_template:
-        turn = [{"role": "user", "content": "\ue000"}]
-        text = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-        head, _, tail = text.partition("\ue000")
-    options = {"add_special_tokens": not tokenizer.chat_template, "verbose": False}
-    found = tokenizer(head + caption + tail, return_offsets_mapping=True, **options)
-    ids, spans = found["input_ids"], found["offset_mapping"]
-    own = [n for n, (a, b) in enumerate(spans) if max(a, len(head)) < min(b, len(head + caption))]
-    first, stop = (own[0], own[-1] + 1) if own else (0, 0)
-    words = ids[first:stop]
-    if any(word in tokenizer.added_tokens_decoder for word in words):
-        words = tokenizer.encode(caption, add_special_tokens=False, split_special_tokens=True)
-    words = words[: limit - len(ids) + stop - first]
-    ids = ids[:first] + words + ids[stop:] or [tokenizer.eos_token_id or 0]
-    return ids, slice(first, first + len(words))
+from .text_encoder import caption_template, caption_tokens
 
 # %% ../../../nbs/lib/families/flow/pipeline.ipynb #07204f92
 class FlowPipeline(DiffusionPipeline, StableDiffusionLoraLoaderMixin):
@@ -69,13 +52,14 @@ class FlowPipeline(DiffusionPipeline, StableDiffusionLoraLoaderMixin):
 
     def encode_prompt(self, prompt: str) -> torch.Tensor:
         """The states (1 + tokens, width) that the UNet attends to, the pooled one first."""
-        settings, model = self.config.conditioning, self.text_encoder
-        ids, own = _caption_ids(self.tokenizer, prompt, settings["max_tokens"])
+        settings = self.config.conditioning
+        template = caption_template(self.tokenizer)
+        ids, own = caption_tokens(self.tokenizer, template, prompt, settings["max_tokens"])
+        model = self.text_encoder
         reader = model.get_encoder() if model.config.is_encoder_decoder else model
-        found = reader(
-            torch.tensor([ids], device=self._execution_device), output_hidden_states=True
-        )
-        states = found.hidden_states[(settings.get("layers") or -1) - 1][0].float()
+        tokens = torch.tensor([ids], device=self._execution_device)
+        layers = reader(tokens, output_hidden_states=True).hidden_states
+        [states] = layers[(settings["layers"] or -1) - 1].float()
         kinds = [states[-1:], states[own] if settings["mask_template"] else states]
         if self.config.statistics:
             mean, std = (states.new_tensor(self.config.statistics[key]) for key in ("mean", "std"))
@@ -84,12 +68,9 @@ class FlowPipeline(DiffusionPipeline, StableDiffusionLoraLoaderMixin):
 
     def _text(self, prompts: list[str], copies: int) -> dict[str, torch.Tensor]:
         rows = [row for prompt in prompts for row in [self.encode_prompt(prompt)] * copies]
-        states = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-        mask = torch.arange(states.size(1)) < torch.tensor([[len(row)] for row in rows])
-        return {
-            "encoder_hidden_states": states.to(self.unet.dtype),
-            "encoder_attention_mask": mask.to(states.device),
-        }
+        states = pad_sequence(rows, batch_first=True).to(self.unet.dtype)
+        mask = pad_sequence([row.new_ones(len(row)) for row in rows], batch_first=True)
+        return {"encoder_hidden_states": states, "encoder_attention_mask": mask}
 
     @torch.no_grad()
     def __call__(
@@ -103,25 +84,32 @@ class FlowPipeline(DiffusionPipeline, StableDiffusionLoraLoaderMixin):
         num_images_per_prompt: int = 1,
         generator: torch.Generator | list[torch.Generator] | None = None,
         output_type: str = "pil",
-    ) -> Any:
+    ) -> ImagePipelineOutput:
         """Pictures in `.images`, as "pil", "np", "pt" or "latent". Defaults are the run's own."""
-        usual, vae, device = self.config.sampling, self.vae, self._execution_device
-        if vae is None and output_type != "latent":
+        usual = self.config.sampling
+        vae = self.vae
+        patch = 1
+        factor = 8
+        if vae:
+            patch = round((vae.config.out_channels / 3) ** 0.5)
+            factor = patch * 2 ** (len(vae.config.block_out_channels) - 1)
+        elif output_type != "latent":
             raise ValueError('This model has no VAE. Give it one, or ask for output_type="latent".')
-        patch = 1 if vae is None else round((vae.config.out_channels / 3) ** 0.5)
-        factor = 8 if vae is None else patch * 2 ** (len(vae.config.block_out_channels) - 1)
-        if (height or 0) % factor or (width or 0) % factor:
+        rows, columns = self.unet.config.sample_size
+        height = height or rows * factor
+        width = width or columns * factor
+        if height % factor or width % factor:
             raise ValueError(f"height and width must be multiples of {factor}.")
         scale = usual["guidance"] if guidance_scale is None else guidance_scale
         negative = usual["negative_prompt"] if negative_prompt is None else negative_prompt
         prompts = [text.strip() for text in ([prompt] if isinstance(prompt, str) else prompt)]
         count = len(prompts) * num_images_per_prompt
-        wanted, unwanted = self._text(prompts, num_images_per_prompt), self._text([negative], count)
+        wanted = self._text(prompts, num_images_per_prompt)
+        unwanted = self._text([negative], count)
 
-        rows, columns = self.unet.config.sample_size
-        sides = (height or 0) // factor or rows, (width or 0) // factor or columns
-        latents = randn_tensor((count, self.unet.config.in_channels, *sides), generator, device)
-        self.scheduler.set_timesteps(num_inference_steps or usual["steps"], device)
+        shape = count, self.unet.config.in_channels, height // factor, width // factor
+        latents = randn_tensor(shape, generator, self._execution_device)
+        self.scheduler.set_timesteps(num_inference_steps or usual["steps"], latents.device)
         for step in self.progress_bar(self.scheduler.timesteps):
             inputs = latents.to(self.unet.dtype), step.floor()
             velocity = self.unet(*inputs, **wanted).sample.float()
