@@ -15,17 +15,14 @@ from typing import TYPE_CHECKING
 from .core._hub_kernels import turn_off_hub_kernels
 
 if TYPE_CHECKING:
-    from trainlib.commands.api import (
-        chat as chat,
-        check as check,
-        compare as compare,
-        evaluate as evaluate,
-        export as export,
-        generate as generate,
-        load as load,
-        preview as preview,
-        train as train,
-    )
+    from trainlib.commands.check import check as check
+    from trainlib.commands.compare import compare as compare
+    from trainlib.commands.evaluate import evaluate as evaluate
+    from trainlib.commands.export import export as export
+    from trainlib.commands.generate import generate as generate
+    from trainlib.commands.model import chat as chat, load as load
+    from trainlib.commands.preview import preview as preview
+    from trainlib.commands.train import train as train
     from trainlib.core.config import TrainConfig as TrainConfig, option as option
     from trainlib.core.errors import (
         Diverged as Diverged,
@@ -69,7 +66,14 @@ if TYPE_CHECKING:
     __version__: str
 
 _HOMES = {
-    "commands.api": "chat check compare evaluate export generate load preview train",
+    "commands.check": "check",
+    "commands.compare": "compare",
+    "commands.evaluate": "evaluate",
+    "commands.export": "export",
+    "commands.generate": "generate",
+    "commands.model": "chat load",
+    "commands.preview": "preview",
+    "commands.train": "train",
     "core.config": "TrainConfig option",
     "core.errors": "Diverged Stopped UserError",
     "core.losses": "IGNORE Loss MedianBalancer token_loss",

@@ -5,343 +5,53 @@ __all__ = ['main']
 
 # %% ../../nbs/lib/commands/main.ipynb #02de9724
 import io
-import os
-import shlex
 import sys
-from argparse import SUPPRESS, ArgumentParser
+from argparse import ArgumentParser
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from dataclasses import fields
-from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from importlib.metadata import version
+from pkgutil import resolve_name
 
-from . import api
-from trainlib.core.errors import (
-    Diverged,
-    UserError,
-    explaining_disk_errors,
-    notice,
-    printable,
-    say,
-    unknown,
-)
+from .flags import CommandLine
+from ..core.errors import Diverged, UserError, explaining_disk_errors, printable
 
 # %% ../../nbs/lib/commands/main.ipynb #2a09b9f4
-def _parser(command: str, description: str | None) -> ArgumentParser:
-    return ArgumentParser(
-        f"trainlib {command}",
-        description=description,
-        allow_abbrev=False,
-        argument_default=SUPPRESS,
+_COMMANDS = {
+    "lessons": ("lessons:copy_command", "copy the lessons and the manual into a folder"),
+    "check": ("check:command", "see whether each recipe trains here, and how fast"),
+    "preview": ("preview:command", "show what train would make of your data"),
+    "train": ("train:command", "train a recipe, or continue its run"),
+    "generate": ("generate:command", "make text, speech or pictures with a trained model"),
+    "chat": ("model:chat_command", "talk to a chat model"),
+    "eval": ("evaluate:command", "measure a model on held-out data"),
+    "compare": ("compare:command", "set runs side by side"),
+    "export": ("export:command", "export another checkpoint, smaller weights or a GGUF file"),
+    "run": ("lessons:run_command", "run a lesson as a job"),
+    "gather": ("gather:command", "download a recipe's models for an offline server"),
+    "transcribe": ("transcribe:command", "turn recordings into clips with transcripts"),
+}
+
+
+def _dispatch(words: Sequence[str]) -> int:
+    parser = ArgumentParser(
+        "trainlib",
+        description="Train and use the models of the course.",
+        epilog="`trainlib COMMAND --help` has examples and flags.",
     )
-
-
-def _placeholder(kind: Any) -> str:
-    """What the help shows for a value of this type: its choices, or a word."""
-    if get_origin(kind) is Literal:
-        return "|".join(map(str, get_args(kind)))
-    if get_args(kind):  # optional, bounded or a tuple
-        return _placeholder(get_args(kind)[0])
-    return {bool: "true|false", int: "N", float: "X"}.get(kind, "TEXT")
-
-
-def _add_flag(parser: Any, name: str, help: str, kind: Any = str) -> None:
-    shape: dict[str, Any] = {"nargs": "?", "const": True} if kind in (bool, bool | None) else {}
-    shape = {"nargs": "*"} if get_origin(kind) is tuple else shape
-    parser.add_argument(
-        f"--{name}", metavar=_placeholder(kind), help=help.replace("%", "%%"), **shape
-    )
-    if "_" in name:
-        parser.add_argument(f"--{name.replace('_', '-')}", help=SUPPRESS, **shape)
-
-
-def _add_out(parser: ArgumentParser, help: str, name: str = "out") -> None:
-    _add_flag(parser, name, help)
-    _add_overwrite(parser)
-
-
-def _add_overwrite(parser: ArgumentParser) -> None:
-    help = "replace a file that trainlib did not write; never data, a base or a run's own files"
-    _add_flag(parser, "overwrite", help, bool)
-
-
-def _parse(parser: ArgumentParser, words: Sequence[str], known: Sequence[str]) -> dict[str, Any]:
-    values, extra = parser.parse_known_args(words)
-    if extra and extra[0].startswith("--"):
-        raise unknown("flag", extra[0].split("=")[0], [f"--{name}" for name in known])
-    if extra:
-        raise UserError(f"{extra[0]!r} belongs to no flag. Put quotes around a value with spaces.")
-    return vars(values)
-
-# %% ../../nbs/lib/commands/main.ipynb #9676af7a
-def _shown(value: Any) -> str:
-    if isinstance(value, tuple):
-        return " ".join(map(_shown, value))
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _defaults(name: str, configs: Sequence[Any]) -> str:
-    """Such as " [0.9]" or " [smoke: 8; cpu, gpu: 32]"."""
-    presets: dict[str, list[str]] = {}
-    for config in configs:
-        if name != "preset" and (value := getattr(config, name)) not in (None, (), ""):
-            presets.setdefault(_shown(value), []).append(config.preset)
-    parts = [
-        value if len(names) == len(configs) else f"{', '.join(names)}: {value}"
-        for value, names in presets.items()
-    ]
-    return f" [{'; '.join(parts)}]" if parts else ""
-
-
-def _add_fields(parser: ArgumentParser, config_class: Any) -> None:
-    from trainlib.core.config import TrainConfig
-    from trainlib.core.presets import RecipeConfig
-
-    titles = ("preset, data and starting point", f"{config_class.recipe} only", "the training loop")
-    shared, own, loop = map(parser.add_argument_group, titles)
-    groups = dict.fromkeys(RecipeConfig.options(), shared)
-    groups |= dict.fromkeys(TrainConfig.options(), loop)
-    configs = [config_class.from_preset(preset) for preset in config_class.presets]
-    for name, item in config_class.options().items():
-        help = item.metadata["help"] + _defaults(name, configs) + " *" * item.metadata["free"]
-        _add_flag(groups.get(name, own), name, help, item.type)
-    for name in config_class.redirects:
-        _add_flag(parser, name, SUPPRESS, bool)
-    parser.epilog = (
-        "In brackets is what the presets set on the sample data; some adapt to your own. Fields "
-        "marked * may change when a run continues. A flag may be spelt with - in place of _."
-    )
-
-
-def _recipe_fields(
-    command: str, description: str | None, words: Sequence[str], *positional: str
-) -> dict[str, Any]:
-    """The values in `RECIPE POSITIONAL... --FIELD VALUE ...`, apart from the recipe."""
-    parser = _parser(command, description)
-    parser.usage = f"%(prog)s {' '.join(['RECIPE', *positional])} [--preset P] [--FIELD VALUE ...]"
-    if not words or words[0].startswith("-"):
-        parser.epilog = f"`trainlib {command} RECIPE --help` lists a recipe's fields."
-        parser.add_argument("recipe", choices=api.recipe_names())
-        parser.parse_args(words[:1])
-    kind = api.find_recipe(words[0])
-    parser.description = f"{description} {words[0]}: {kind.__doc__}"
-    for name in positional:
-        parser.add_argument(name)
-    if command in ("train", "preview"):
-        _add_flag(
-            parser, "config", "a YAML file of settings, or a run with them; flags override it"
-        )
-    if command == "preview":
-        _add_out(parser, "a folder for the pictures and clips; by default a temporary one")
-    _add_fields(parser, kind.config_class)
-    return _parse(parser, words[1:], list(kind.config_class.options()))
-
-# %% ../../nbs/lib/commands/main.ipynb #e6ddf2ec
-def _train(words: Sequence[str]) -> None:
-    """Train a recipe, or continue its run."""
-    fields, kind = _recipe_fields("train", _train.__doc__, words), api.find_recipe(words[0])
-    config = api._configured(kind, fields.pop("config", None), fields)
-    kind.train(config)
-    say(f"The run is in {config.save_dir}: see summary.json, samples/ and export/.")
-
-
-def _preview(words: Sequence[str]) -> None:
-    """Show what `train` would train on, with the same flags. Trains nothing and writes no run."""
-    fields = _recipe_fields("preview", _preview.__doc__, words)
-    api.preview(words[0], **fields)
-
-
-_OWN_RECIPE = "FILE.py:CLASS, for a run of a recipe of your own"
-
-
-def _using(command: str, words: Sequence[str], flags: dict[str, str]) -> dict[str, Any]:
-    """The values of a command that takes a run, `flags` and the options of the run's `generate`."""
-    parser = _parser(command, f"`trainlib {command} RUN --help` lists the flags of RUN's recipe.")
-    parser.add_argument("run")
-    runs = [word for word in words if os.path.isdir(os.path.expanduser(word))]  # noqa: PTH111, PTH112
-    first = words[0] if words and not words[0].startswith("-") else next(iter(runs), None)
-    own = words[words.index("--recipe") + 1 :][:1] if "--recipe" in words else []
-    known = fields(api.recipe_of(api.expanded(first), *own).options_class) if first else ()
-    options = {item.name: item for item in known}
-    flags = flags | {"recipe": _OWN_RECIPE}
-    for name, help in flags.items():
-        _add_flag(parser, name, help)
-    if "out" in flags:
-        _add_overwrite(parser)
-    for name, item in options.items():
-        if name not in flags:
-            _add_flag(parser, name, f"{item.metadata['help']} [{item.default}]", item.type)
-    return _parse(parser, words, [*flags, *options])
-
-
-def _generate(words: Sequence[str]) -> None:
-    """Generate from a run, finished or not, or from an export."""
-    flags = {
-        "prompt": "the text to start from",
-        "count": "how many results to make for it",
-        "prompts": "a file with a prompt on each line, or rows with a column of them",
-        "text_column": "that column; by default prompt or text",
-        "encoding": "of that file [utf-8]",
-        "out": "a file to write to; for several pictures or clips from --prompts, a folder",
-    }
-    values = _using("generate", words, flags)
-    with redirect_stdout(sys.stderr):  # notices must not mix with the result
-        text = api.generate(**values)
-    print(printable(text))
-
-
-def _chat(words: Sequence[str]) -> None:
-    """Talk to a chat model, from a terminal or from piped lines."""
-    api.chat(**_using("chat", words, {}))
-
-# %% ../../nbs/lib/commands/main.ipynb #7120c3f4
-def _on_checkpoint(
-    command: str, description: str | None, named: str = "best, last"
-) -> ArgumentParser:
-    parser = _parser(command, description)
-    parser.add_argument("run")
-    _add_flag(parser, "recipe", _OWN_RECIPE)
-    _add_flag(parser, "checkpoint", f"{named} or a step; by default the one that the run exports")
-    _add_flag(parser, "device", "auto, cpu, cuda, cuda:N or mps")
-    return parser
-
-
-def _eval(words: Sequence[str]) -> None:
-    """Print the measures of a run or an export, with 95% intervals, as one JSON object."""
-    from trainlib.commands.evaluate import READING
-
-    parser = _on_checkpoint("eval", _eval.__doc__, "base, best, last")
-    _add_flag(parser, "data_path", "data to evaluate on; by default the run's held-out examples")
-    _add_out(parser, "a .jsonl file for each input, target and prediction")
-    for name in READING:
-        _add_flag(parser, name, "for reading data_path; by default as in training")
-    values = _parse(parser, words, ["checkpoint", "device", "data_path", "out", *READING])
-    from trainlib.core.files import to_json
-
-    with redirect_stdout(sys.stderr):
-        measures = api.evaluate(**values)
-    print(to_json(measures))
-
-
-def _compare(words: Sequence[str]) -> None:
-    """Print the settings that differ between runs and their measures, and draw their curves."""
-    parser = _parser("compare", _compare.__doc__)
-    parser.add_argument("runs", nargs="+", metavar="RUN")
-    _add_out(parser, "a .png, .svg or .pdf file for the curves")
-    values = _parse(parser, words, ["out"])
-    api.compare(*values.pop("runs"), **values)
-
-
-def _export(words: Sequence[str]) -> None:
-    """Write a checkpoint to the run's export/ folder, or to a GGUF file."""
-    parser = _on_checkpoint("export", _export.__doc__)
-    _add_flag(parser, "dtype", "of the stored weights", Literal["fp32", "bf16", "fp16"])
-    _add_out(parser, "a file to write for llama.cpp and Ollama", "gguf")
-    print(api.export(**_parse(parser, words, ["checkpoint", "device", "dtype", "gguf"])))
-
-
-def _run(words: Sequence[str]) -> None:
-    """Run a lesson through papermill, saving a checkpoint if it is stopped."""
-    parser = _parser("run", _run.__doc__)
-    parser.add_argument("lesson", type=Path)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("-p", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"))
-    _add_overwrite(parser)
-    values = parser.parse_args(words)
-    from trainlib.commands.run import run_lesson
-
-    run_lesson(values.lesson, values.out, dict(values.p), getattr(values, "overwrite", False))
-
-# %% ../../nbs/lib/commands/main.ipynb #7d76eee7
-def _lessons(words: Sequence[str]) -> None:
-    """Copy the lessons and the manual into a folder, never overwriting a file."""
-    parser = _parser("lessons", _lessons.__doc__)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args(words).folder
-    from trainlib.commands.lessons import copy_lessons
-
-    for file in copy_lessons(folder):
-        notice(f"Kept your {file}. To get the original, move it away and run this again.")
-    say(f"The course is in {folder}. Start with {folder / 'nbs' / 'index.ipynb'}.")
-
-
-def _transcribe(words: Sequence[str]) -> None:
-    """Cut long or unlabelled recordings into clips, and write their transcripts with Whisper."""
-    parser = _parser("transcribe", _transcribe.__doc__)
-    parser.add_argument("recordings", help="a sound file, or a folder of them")
-    parser.add_argument("--out", required=True, metavar="FOLDER", help="for clips and metadata.csv")
-    flags = {
-        "model": ("a Whisper model's name or folder [openai/whisper-small]", str),
-        "language": ("of the speech, as a code [en]", str),
-        "speaker": ("the name to give the speaker [default]", str),
-        "max_seconds": ("the longest clip [10]", float),
-        "device": ("auto, cpu, cuda, cuda:N or mps", str),
-        "progress": ("show progress bars [true]", bool),
-    }
-    for name, (help, kind) in flags.items():
-        _add_flag(parser, name, help, kind)
-    values = _parse(parser, words, ["out", *flags])
-    from trainlib.commands.guard import Guard
-    from trainlib.core.config import coerce
-    from trainlib.core.files import expanded
-    from trainlib.families.speech._labelling import transcribe
-
-    values |= {name: coerce(name, values[name], flags[name][1]) for name in flags.keys() & values}
-    Guard().protect_folder(out := expanded(values["out"]))
-    Guard().protect_folder(out / "clips")  # which may be a link
-    added = transcribe(**values)
-    say(
-        f"Added {added['clips']} clips to {Path(values['out'], 'metadata.csv')}, and left out "
-        f"{added['wordless']} with no words. Check the {added['doubtful']} that have a note in its "
-        "review column: training leaves each out until you empty that cell. Train only on voices "
-        "that you have the right to use."
-    )
-
-
-def _gather(words: Sequence[str]) -> None:
-    """Download a recipe's models for an offline server: with no preset, those of cpu and gpu."""
-    fields = _recipe_fields("gather", _gather.__doc__, words, "FOLDER")
-    from trainlib.commands.gather import gather
-
-    folder, (recipe, *flags) = fields.pop("FOLDER"), words
-    if not gather(recipe, folder, **fields):
-        say(f"With these settings, {recipe} needs nothing from the Hub.")
-        return
-    flags.remove(folder)
-    say(
-        f"Copy {folder} to the server. There, with the full path of the copy:\n\n"
-        "    export HF_HUB_CACHE=/path/to/the/copy HF_HUB_OFFLINE=1\n"
-        f"    {shlex.join(['trainlib', 'train', recipe, *flags])}"
-    )
-
-# %% ../../nbs/lib/commands/main.ipynb #check
-def _check(words: Sequence[str]) -> int:
-    """See whether each recipe trains on this machine, and how fast. Downloads nothing."""
-    parser = _parser("check", _check.__doc__)
-    names = ", ".join(api.recipe_names())
-    parser.add_argument("--recipes", nargs="+", metavar="RECIPE", help=f"any of {names} [all]")
-    _add_flag(parser, "device", "auto, cpu, cuda, cuda:N or mps")
-    _add_out(parser, "a JSON file for the report, to attach to a bug")
-    _add_flag(parser, "timeout", "seconds after which a recipe counts as hung [600]", float)
-    report = api.check(**_parse(parser, words, ["recipes", "device", "out", "timeout"]))
-    return 0 if report["passed"] else 1
+    parser.add_argument("--version", action="version", version=f"trainlib {version('trainlib')}")
+    listing = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (home, summary) in _COMMANDS.items():
+        listing.add_parser(name, help=summary).set_defaults(home=home)
+    command = resolve_name(f"trainlib.commands.{parser.parse_args(words[:1]).home}")
+    return command(CommandLine(words, command.__doc__)) or 0
 
 # %% ../../nbs/lib/commands/main.ipynb #9008be21
 def main(argv: Sequence[str] | None = None) -> int:
     """The `trainlib` command. Returns its exit status."""
-    words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected one is not UTF-8
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    using = (_generate, _chat, _eval, _compare, _export)
-    functions = (_check, _preview, _train, *using, _run, _lessons, _gather, _transcribe)
-    commands: dict[str, Any] = {function.__name__[1:]: function for function in functions}
-    parser = ArgumentParser("trainlib", description="Train and use the models of the course.")
-    listing = parser.add_subparsers(dest="command", required=True)
-    for name, command in commands.items():
-        listing.add_parser(name, help=str(command.__doc__).replace("%", "%%"), add_help=False)
     try:
         with explaining_disk_errors():
-            return commands[parser.parse_args(words[:1]).command](words[1:]) or 0
+            return _dispatch(sys.argv[1:] if argv is None else argv)
     except UserError as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         return 1 if isinstance(error, Diverged) else 2
