@@ -12,7 +12,7 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .core._hub_kernels import turn_off_hub_kernels
+from .core.errors import turn_off_hub_kernels
 
 if TYPE_CHECKING:
     from trainlib.commands.check import check as check
@@ -38,9 +38,9 @@ if TYPE_CHECKING:
     from trainlib.core.presets import RecipeConfig as RecipeConfig
     from trainlib.core.reporting import Reporter as Reporter
     from trainlib.core.samplers import BucketSampler as BucketSampler
+    from trainlib.core.supervised import Supervised as Supervised
     from trainlib.core.task import (
         Examples as Examples,
-        Supervised as Supervised,
         Task as Task,
         Tensors as Tensors,
     )
@@ -82,7 +82,8 @@ _HOMES = {
     "recipes.base": "Recipe",
     "core.reporting": "Reporter",
     "core.samplers": "BucketSampler",
-    "core.task": "Examples Supervised Task Tensors",
+    "core.supervised": "Supervised",
+    "core.task": "Examples Task Tensors",
     "core.trainer": "fit",
     "families.flow.matching": "euler_path guided velocity_pair",
     "families.flow.resolutions": "ResolutionSampler",

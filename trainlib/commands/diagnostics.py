@@ -327,7 +327,10 @@ def _compare(fast: Sequence[Row], plain: Sequence[Row], exact: bool) -> dict[str
             f"{ours[at]:.5g}, and the plain fp32 loop's is {theirs[at]:.5g}."
         )
     elif most > 1:
-        problem = f"The first gradient's norm is {norm:.4g}, and the plain fp32 loop's is {plain_norm:.4g}."
+        problem = (
+            f"The first gradient's norm is {norm:.4g}, and the plain fp32 loop's is "
+            f"{plain_norm:.4g}."
+        )
     return found | {"allowance_used": round(most, 3), "problem": problem}
 
 
