@@ -44,8 +44,7 @@ from trainlib.families.chat.dialogue import (
     with_system,
 )
 from ..families.chat.dora import TARGETS, AdapterSettings, Model
-from ..models._decoding import Chooser
-from ..models.sampling import Sampling
+from ..models.sampling import Chooser, Sampling
 from .base import Prompt, Recipe, Survey, TextOptions, first_rows
 
 if TYPE_CHECKING:

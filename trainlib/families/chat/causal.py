@@ -30,8 +30,8 @@ from ...core.pretrained import locate, pretrained, quietly
 from ...data.tokenizers import rows_needed
 from .chat_format import ChatFormat
 from .dora import Model, merged_weight, standing_still
-from ...models._decoding import Chooser, Written, in_batches
-from ...models.experts import _blocks_for, has_grouped_kernel
+from ...models.experts import blocks_for, has_grouped_kernel
+from ...models.sampling import Chooser, Written, in_batches
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 # %% ../../../nbs/lib/families/chat/causal.ipynb #experts
 def _experts_in_blocks(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
     """The `forward` of a transformers layer of experts. `chosen` and `shares` are (tokens, k)."""
-    blocks = _blocks_for(chosen, experts.num_experts)
+    blocks = blocks_for(chosen, experts.num_experts)
 
     def project(rows: Tensor, name: str) -> Tensor:
         stack = getattr(experts, name)

@@ -26,7 +26,7 @@ from .causal import continue_prompts, ends_of, positions_of
 from .chat_format import ChatFormat
 from .dialogue import Message, user_message, with_system
 from .dora import Model
-from ...models._decoding import Chooser
+from ...models.sampling import Chooser
 
 # %% ../../../nbs/lib/families/chat/conversations.ipynb #c1899421
 def _tokenize(records: Records, chat: ChatFormat, limit: int, folder: Path) -> None:

@@ -29,29 +29,27 @@ from trainlib.data.rows import (
 Message = dict[str, Any]  # has a "role" and a "content"
 
 
-def _plain(value: object, keeps_nulls: bool) -> Any:
+def _plain(value: object, row: Row) -> Any:
     match value:
         case Number():
             return json.loads(value)
         case list():
-            return [_plain(item, keeps_nulls) for item in value]
+            return [_plain(item, row) for item in value]
         case dict():
-            kept = (key for key in value if keeps_nulls or value[key] is not None)
-            return {key: _plain(value[key], keeps_nulls) for key in kept}
+            kept = (key for key in value if value[key] is not None or not row.is_binary)
+            return {key: _plain(value[key], row) for key in kept}
     return value
 
 
-def _data(value: object, row: Row) -> Any:
-    if isinstance(value, str):
-        return json.loads(value or "null")
-    return _plain(value, keeps_nulls=not row.is_binary)
+def _parsed(value: object) -> Any:
+    return json.loads(value or "null") if isinstance(value, str) else value
 
 
 def _functions(value: object, row: Row) -> Iterator[dict[str, Any]]:
     """Tools, or calls of them, each as {"type": "function", "function": {...}}."""
-    items = _data(value, row) or []
+    items = _parsed(_plain(value, row)) or []
     for item in items if isinstance(items, list) else [items]:
-        match _data(item, row):
+        match _parsed(item):
             case {"function": {"name": str()}} as whole:
                 yield {"type": "function", **whole}
             case {"name": str()} as function:
@@ -102,11 +100,11 @@ def _message(item: object, row: Row) -> Message:
         message["tool_calls"] = list(_functions(calls, row))
         for call in message["tool_calls"]:
             function = call["function"]
-            function["arguments"] = _data(function.get("arguments"), row) or {}
+            function["arguments"] = _parsed(function.get("arguments")) or {}
     if role in ("assistant", "tool"):
         known = filter(cells.get, (*REASONING, "name", "tool_call_id"))
         message |= {key: str(cells[key]) for key in known}
-    weight = _data(cells.get("weight", cells.get("train", 1)), row)
+    weight = _parsed(cells.get("weight", cells.get("train", 1)))
     if weight not in (0, 1):
         raise ValueError(f"a message's weight is {weight}. Use 1 to learn it, or 0")
     return message if weight else _unlearned(message)
@@ -165,7 +163,7 @@ def _listed(row: Row, column: str, required: bool = False) -> list[Message] | No
 
 def _question(row: Row) -> Iterator[Message]:
     """The history, and then the question with any input and context."""
-    history = _data(row.get("history"), row) or []
+    history = _parsed(row.get("history")) or []
     for pair in history if isinstance(history, list) else [history]:
         if not (isinstance(pair, list) and len(pair) == 2):
             raise ValueError("history must be a list of [question, reply] pairs")
@@ -194,7 +192,7 @@ def _messages(row: Row, asking: bool) -> list[Message]:
     after = _listed(row, reply)
     if after is None:
         after = [{"role": "assistant", "content": row.text(reply)}]
-    return after if last_question(after[:2]) else before + after
+    return after if after and after[0]["role"] in ("system", "user") else before + after
 
 # %% ../../../nbs/lib/families/chat/dialogue.ipynb #record
 PICTURED = "it has a picture, a video or a sound, which the base cannot see or hear"
