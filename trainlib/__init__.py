@@ -47,11 +47,11 @@ if TYPE_CHECKING:
     from trainlib.core.trainer import fit as fit
     from trainlib.data.records import Record as Record, Skip as Skip
     from trainlib.families.flow.matching import (
+        ResolutionSampler as ResolutionSampler,
         euler_path as euler_path,
         guided as guided,
         velocity_pair as velocity_pair,
     )
-    from trainlib.families.flow.resolutions import ResolutionSampler as ResolutionSampler
     from trainlib.families.gpt.head import HeadLoss as HeadLoss
     from trainlib.models.sampling import Sampling as Sampling
     from trainlib.recipes.base import Recipe as Recipe
@@ -85,8 +85,7 @@ _HOMES = {
     "core.supervised": "Supervised",
     "core.task": "Examples Task Tensors",
     "core.trainer": "fit",
-    "families.flow.matching": "euler_path guided velocity_pair",
-    "families.flow.resolutions": "ResolutionSampler",
+    "families.flow.matching": "euler_path guided velocity_pair ResolutionSampler",
     "families.gpt.head": "HeadLoss",
     "models.sampling": "Sampling",
     "recipes.chat": "ChatRecipe",
