@@ -25,9 +25,7 @@ class Case:
 
 def _agrees(found: object, expected: object) -> bool:
     if isinstance(expected, Tensor):
-        if not isinstance(found, Tensor) or found.shape != expected.shape:
-            return False
-        return np.allclose(found.tolist(), expected.tolist(), atol=1e-4)
+        return isinstance(found, Tensor) and _agrees(found.tolist(), expected.double().tolist())
     if isinstance(expected, tuple | list):
         if not isinstance(found, tuple | list) or len(found) != len(expected):
             return False
