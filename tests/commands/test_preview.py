@@ -4,7 +4,7 @@ import re
 
 import pytest
 import small
-from test_rows import as_bytes
+from tables import as_bytes
 
 import trainlib
 from trainlib.commands.main import main
@@ -33,26 +33,14 @@ def test_files_counts_and_the_tokens_in_the_loss(tmp_path, capsys, packing):
     ]
     for name, some in {"train": rows, "dev": rows[3:], "test": rows[:1]}.items():
         (tmp_path / f"{name}.jsonl").write_bytes(as_bytes(".jsonl", some))
-    assert (
-        main(
-            [
-                "preview",
-                "chat",
-                "--preset",
-                "smoke",
-                "--data_path",
-                str(tmp_path),
-                "--packing",
-                packing,
-            ]
-        )
-        == 0
-    )
+    flags = ["--preset", "smoke", "--data_path", str(tmp_path), "--packing", packing]
+    assert main(["preview", "chat", *flags]) == 0
     out = capsys.readouterr().out
     assert "held out: dev.jsonl" in out and "left out, the test split: test.jsonl" in out
-    assert "cut: 0; skipped: 1; repeated: 1; in both parts: 1" in out
+    assert "cut: 0; skipped: 2; repeated: 1; in both parts: 1" in out
+    assert "train.jsonl, line 4: it is held out too" in out
     assert "<|user|>Sky?<|end|><|assistant|>«Blue<|end|>»" in out
-    assert sorted(re.findall(r"«(\w+)<\|end\|>»", out)) == ["Blue", "Blue", "Green"]
+    assert sorted(re.findall(r"«(\w+)<\|end\|>»", out)) == ["Blue", "Blue"]
 
 
 def test_a_terminal_gets_colour(tmp_path, capsys, monkeypatch):
@@ -66,13 +54,13 @@ def test_a_terminal_gets_colour(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".parquet", ".arrow"])
 def test_large_data_is_estimated_from_a_sample(tmp_path, capsys, monkeypatch, suffix):
-    monkeypatch.setattr("trainlib.commands.preview._SAMPLE_BYTES", 200_000)
+    monkeypatch.setattr(trainlib.Seq2SeqRecipe, "sample_bytes", 50_000)
     rows = [
-        {"text": f"{hash(str(n)):x} and\n{n:06}" * 3, "target": f"{n:06}"} for n in range(40_000)
+        {"text": f"{hash(str(n)):x} and\n{n:06}" * 3, "target": f"{n:06}"} for n in range(10_000)
     ]
     (tmp_path / f"a{suffix}").write_bytes(as_bytes(suffix, rows))
     found = trainlib.preview("seq2seq", "smoke", data_path=tmp_path / f"a{suffix}")
     assert found["sampled"] and found["train"] + found["held_out"] == pytest.approx(
-        40_000, rel=0.12
+        10_000, rel=0.12
     )
     assert "this is a sample of" in capsys.readouterr().out

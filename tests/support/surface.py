@@ -1,4 +1,4 @@
-"""What a release promises. `python tests/surface.py tests/released/VERSION` records it."""
+"""What a release promises. `python tests/support/surface.py tests/released/VERSION` records it."""
 
 import inspect
 import io

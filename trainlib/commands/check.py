@@ -13,8 +13,8 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
@@ -104,16 +104,15 @@ def _scrubbed(value: Any, scratch: Path) -> Any:
 
 # %% ../../nbs/lib/commands/check.ipynb #watch
 def _watch(
-    jobs: Sequence[str], device: str, timeout: float, folder: Path
-) -> Generator[_Finding, None, None]:
-    """The findings of one worker as they come. If it dies, the last is an error that says how."""
+    jobs: Sequence[str], device: str, timeout: float, folder: Path, take: Callable[[_Finding], bool]
+) -> None:
+    """Hand one worker's findings to `take`, until that wants no more or the worker dies."""
     findings = folder / "findings.jsonl"
     findings.touch()
     log = folder / "log.txt"
-    command = [sys.executable, "-c", _WORKER, device, str(timeout), *jobs]
     with log.open("wb") as output, stop_requests() as asked:
         worker = subprocess.Popen(
-            command,
+            [sys.executable, "-c", _WORKER, device, str(timeout), *jobs],
             cwd=folder,
             env=_environment(folder),
             stdin=subprocess.DEVNULL,
@@ -128,7 +127,8 @@ def _watch(
                 status = worker.poll()
                 for line in findings.read_text().split("\n")[seen:-1]:
                     seen += 1
-                    yield json.loads(line)
+                    if not take(_scrubbed(json.loads(line), folder)):
+                        return
                 if asked():
                     raise KeyboardInterrupt("The check is unfinished.")
         finally:
@@ -143,46 +143,31 @@ def _watch(
         error = (
             f"It had not finished after {timeout:g} seconds. If the machine is slow, raise timeout."
         )
-    yield {"error": error, "traceback": printed[-20_000:]}
-
-
-def _findings(
-    waiting: list[str], device: str, timeout: float
-) -> Generator[tuple[str, _Finding], None, None]:
-    """Each job's findings, fit to be posted. The jobs after a failure get a new worker."""
-    while waiting:
-        with TemporaryDirectory(prefix="trainlib-check-", ignore_cleanup_errors=True) as name:
-            scratch = Path(name).resolve()
-            with closing(_watch(waiting, device, timeout, scratch)) as watched:
-                for found in watched:
-                    yield waiting[0], _scrubbed(found, scratch)
-                    if _is_last(found):
-                        del waiting[0]
-                        if found or not waiting:
-                            break
-
-
-def _is_last(found: _Finding) -> bool:
-    return not found or "error" in found
+    take({"error": error, "traceback": _scrubbed(printed, folder)[-20_000:]})
 
 # %% ../../nbs/lib/commands/check.ipynb #show
-def _machine_lines(machine: _Finding) -> Iterator[str]:
+def _describe(machine: _Finding) -> None:
+    if error := machine.get("error"):
+        if error.startswith("UserError: "):  # such as a misspelt device
+            raise UserError(error.removeprefix("UserError: "))
+        return say(f"The machine cannot be described. {error}")
     build = f"for CUDA {machine['cuda']}" if machine["cuda"] else "without CUDA"
-    yield f"device     {machine['device']}"
-    yield f"driver     {machine['driver'] or 'none from NVIDIA'}; torch is built {build}"
-    yield f"versions   {', '.join(map(' '.join, machine['versions'].items()))}"
-    yield f"precision  {machine['precision']}"
+    say(
+        f"device     {machine['device']}\n"
+        f"driver     {machine['driver'] or 'none from NVIDIA'}; torch is built {build}\n"
+        f"versions   {', '.join(map(' '.join, machine['versions'].items()))}\n"
+        f"precision  {machine['precision']}"
+    )
     by_reason: dict[str | None, list[str]] = {None: []}
     for name, path in machine["fast_paths"].items():
         by_reason.setdefault(path["why_off"], []).append(name)
     for reason, names in by_reason.items():
-        yield (
-            f"off        {', '.join(names)}: {reason}"
-            if reason
-            else f"on         {', '.join(names)}"
-        )
-    yield f"\nRates, memory and minutes are for the lessons' {machine['lesson_preset']} preset."
-    yield "The minutes are an estimate from a few updates, without preparation or evaluation.\n"
+        listed = ", ".join(names)
+        say(f"off        {listed}: {reason}" if reason else f"on         {listed}")
+    say(
+        f"\nRates, memory and minutes are for the lessons' {machine['lesson_preset']} preset.\n"
+        "The minutes are an estimate from a few updates, without preparation or evaluation.\n"
+    )
 
 
 _TIMING = (
@@ -224,6 +209,7 @@ def check(
     machine: _Finding = {}
     entries: dict[str, _Finding] = {name: {"passed": None} for name in names}
     report: _Finding = {"passed": False, "finished": False, "machine": machine, "recipes": entries}
+    waiting = [_MACHINE, *entries]
 
     def save(overwrite: bool = True) -> None:
         report["seconds"] = round(time.monotonic() - began, 1)
@@ -231,20 +217,21 @@ def check(
             with Guard(overwrite=overwrite).writing(expanded(out)) as draft:
                 write_json(draft, report)
 
+    def take(found: _Finding) -> bool:
+        """Note a finding of the first job that waits. Gives whether its worker goes on."""
+        entries.get(waiting[0], machine).update(found)
+        if not found or "error" in found:
+            if (job := waiting.pop(0)) == _MACHINE:
+                _describe(machine)
+            else:
+                _conclude(job, entries[job])
+        save()
+        return bool(waiting) and "error" not in found
+
     save(overwrite)  # so that an `out` is refused before any work
-    with closing(_findings([_MACHINE, *entries], str(device), timeout)) as findings:
-        for job, found in findings:
-            entries.get(job, machine).update(found)
-            if job in entries:
-                if _is_last(found):
-                    _conclude(job, entries[job])
-            elif error := found.get("error"):
-                if error.startswith("UserError: "):  # such as a misspelt device
-                    raise UserError(error.partition(" ")[2])
-                say(f"The machine cannot be described. {error}")
-            elif found:
-                say("\n".join(_machine_lines(found)))
-            save()
+    while waiting:
+        with TemporaryDirectory(prefix="trainlib-check-", ignore_cleanup_errors=True) as scratch:
+            _watch(waiting, str(device), timeout, Path(scratch).resolve(), take)
     failed = [_MACHINE] if "error" in machine else []
     failed += [name for name in entries if not entries[name]["passed"]]
     report.update(passed=not failed, finished=True)

@@ -73,7 +73,7 @@ class CommandLine(ArgumentParser):
 
     def add_function(self, function: Callable[..., object], usage: str, **helps: str) -> None:
         """Add the parameters that have a help. Those that `usage` names take no flag."""
-        self.usage = f"%(prog)s {usage} [FLAGS]"
+        self.usage = f"%(prog)s {usage}".strip() + " [FLAGS]"
         helps = _HELPS | helps
         for name, item in signature(function).parameters.items():
             if name.upper() in usage.split():

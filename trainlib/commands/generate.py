@@ -167,20 +167,13 @@ class _Job:
                 for n, text in some.items():
                     write_text(numbered_file(out, n, ".txt"), text + "\n")
 
-    def write(self, out: Path | None) -> str:
-        """Returns where the results are, or with no `out`, them."""
-        if isinstance(self.options, FileOptions):
-            out = out or Path(Path(self.options.default_out).stem)
-        if not out:
-            batches = self.lines(range(len(self.prompts)))
-            return "\n".join(line for some in batches for line in some.values())
+    def write(self, out: Path) -> None:
         if isinstance(self.options, FileOptions) or out.is_dir():
             self.to_folder(out)
         elif is_stream(out):
             self.to_stream(out)
         else:
             self.to_file(out)
-        return f"Wrote {len(self.prompts):,} results to {out}."
 
 # %% ../../nbs/lib/commands/generate.ipynb #7739a598
 def _read_prompts(model: Model, file: Path, encoding: str, column: str | None) -> list[Record]:
@@ -211,10 +204,9 @@ def generate(
     `overwrite` lets `out` replace a file that trainlib did not write, as in the other commands.
     """
     count = coerce("count", count, PositiveInt)
-    path = expanded(out) if out else None
     model = load(run, options.get("device", "auto"), recipe)
     if makes_files := issubclass(model.kind.options_class, FileOptions):
-        options["out"] = path
+        options["out"] = out
     if hasattr(model.kind.options_class, "count"):  # the recipe makes them in one go
         options["count"] = count
         count = 1
@@ -224,14 +216,19 @@ def generate(
             raise UserError("Give either a file of prompts, or one prompt and its count.")
         file = existing(prompts)
         records = _read_prompts(model, file, encoding, text_column)
-        return _Job(model, records, chosen, model.guard(chosen, overwrite, file)).write(path)
+        job = _Job(model, records, chosen, model.guard(chosen, overwrite, file))
+        if isinstance(chosen, FileOptions):
+            out = out or Path(chosen.default_out).stem
+        if not out:
+            return "\n".join(
+                line for some in job.lines(range(len(records))) for line in some.values()
+            )
+        job.write(expanded(out))
+        return f"Wrote {len(records):,} results to {out}."
     if makes_files and count == 1:
         return model.generate(prompt, overwrite=overwrite, **options)
-    with (
-        model.guard(chosen, overwrite).writing(path)
-        if path and not makes_files
-        else nullcontext() as draft
-    ):
+    guard = model.guard(chosen, overwrite)
+    with guard.writing(expanded(out)) if out and not makes_files else nullcontext() as draft:
         text = "\n\n".join(model.generate([prompt] * count, overwrite=overwrite, **options))
         if draft:
             draft.write_text(text + "\n", encoding="utf-8")

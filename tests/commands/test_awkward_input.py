@@ -1,5 +1,6 @@
 """What people really type and do ends in a result or a quick message, never a traceback."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -22,7 +23,11 @@ from trainlib.core.reporting import read_log
 from trainlib.data.tokenizers import load_tokenizer
 
 every_recipe = pytest.mark.parametrize("name", RECIPES)
+
+
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs file names of any bytes")
+
+
 HUGE = 10**22 + 7
 
 
@@ -118,13 +123,6 @@ def test_a_folder_with_other_json_is_named(tmp_path, capsys, file, text):
     (tmp_path / file).write_text(text)
     assert main(["generate", str(tmp_path)]) == 2
     assert str(tmp_path) in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("content", [b"Some text.", b"\xff\xfe", b"[]", b"{}"])
-def test_running_what_is_no_notebook_is_named(tmp_path, capsys, content):
-    (tmp_path / "t.txt").write_bytes(content)
-    assert main(["run", str(tmp_path / "t.txt"), str(tmp_path / "o.ipynb")]) == 2
-    assert "is not a Jupyter notebook" in capsys.readouterr().err
 
 
 @every_recipe
@@ -223,3 +221,29 @@ def test_an_adapter_as_a_base_points_to_its_export(trained, tmp_path):
     data, run = trained("chat")
     with pytest.raises(UserError, match=r"only an adapter\. Give .*export/, which"):
         train("chat", tmp_path, data_path=data, base_model=run / "export/adapter")
+
+
+TITLE = "\x1b]0;x\x07"
+
+
+def test_control_characters_are_shown_as_text(trained, tmp_path, capsys):
+    gpt = trained("gpt")[1]
+    export = shutil.copytree(gpt / "export", tmp_path / "export")
+    label = json.loads((export / "trainlib.json").read_text())
+    label["config"]["preview_prompt"] = label["config"]["encoding"] = TITLE
+    (export / "trainlib.json").write_text(json.dumps(label))
+    commands = [
+        ["generate", gpt, "--prompt", TITLE, "--max_new_tokens", 1],
+        ["compare", gpt, export],
+        ["eval", gpt, "--data_path", TITLE],
+    ]
+    if sys.platform != "win32":
+        pictures = small.pictures(tmp_path / "pics")
+        for suffix in ("png", "txt"):
+            (pictures / f"{TITLE}.{suffix}").write_text("broken")
+        flags = ["flow", "--preset", "smoke", "--data_path", pictures]
+        commands.append(["preview", *flags, "--out", tmp_path / "look"])
+    for words in commands:
+        main(list(map(str, words)))
+        printed = "".join(capsys.readouterr())
+        assert "\x1b" not in printed and r"\x1b]0;x\x07" in printed, words

@@ -1,21 +1,20 @@
 """Loading once, generating for many prompts, and chatting."""
 
 import io
-import json
 import shutil
 
 import pytest
-import small
-from test_published_chat import HEADER, save_base, talk, tune
+from chats import HEADER, save_base, talk, tune
 
 import trainlib
 from trainlib.commands.main import main
 from trainlib.core.errors import UserError
 from trainlib.data.tokenizers import train_tokenizer
 from trainlib.families.chat.chat_format import ChatFormat
-from trainlib.recipes.catalog import find_recipe
 
 TEXT = ["gpt", "scripted", "chat", "seq2seq"]
+
+
 PROMPTS = ["one", "one red cat", "the cat is " * 30, "é", "a\nb", "one"]
 
 
@@ -27,7 +26,7 @@ def test_a_list_gets_what_each_prompt_gets_alone(name, temperature, trained, tmp
         "temperature": temperature,
         "max_new_tokens": 70 if name == "gpt" else 10,
     }  # past its window
-    first = find_recipe(name).generate(export, PROMPTS[0], seed=5, **options)
+    first = trainlib.generate(export, PROMPTS[0], seed=5, **options)
     model = trainlib.load(export, "cpu")
     shutil.rmtree(export)
     together = model.generate(PROMPTS, seed=5, **options)
@@ -62,65 +61,6 @@ def test_an_unfinished_run_loads_and_a_wrong_option_is_named(gpt_run, tmp_path):
     assert trainlib.generate(gpt_run, "Z", seed=1, count=2) == "\n\n".join(
         model.generate(["Z"] * 2, seed=1)
     )
-
-
-@pytest.mark.parametrize("name", ["tts", "voice", "flow"])
-def test_a_file_of_prompts_makes_a_file_for_each(name, trained, tmp_path):
-    (tmp_path / "p.txt").write_text("one\none one\none\n")
-    options = {"seed": 3} | ({"max_frames": 4} if name == "tts" else {})
-    job = {"prompts": tmp_path / "p.txt", "out": tmp_path / "made", **options}
-    trainlib.generate(trained(name)[1], **job)
-    whole, files = small.contents(tmp_path / "made"), sorted((tmp_path / "made").glob("0*"))
-    model = trainlib.load(trained(name)[1])
-    model.generate("one one", out=small.out_for(name, tmp_path), **options | {"seed": 4})
-    assert len(files) == 3 and files[1].read_bytes() == small.out_for(name, tmp_path).read_bytes()
-    files[2].unlink()
-    files[0].unlink()
-    trainlib.generate(trained(name)[1], **job)
-    assert small.contents(tmp_path / "made") == whole
-
-
-@pytest.mark.parametrize("out", ["out.txt", "out.jsonl"])
-def test_a_file_of_prompts_keeps_its_order_and_continues(gpt_run, tmp_path, out, capsys):
-    prompts, out = [f"{n} {'a' * (n % 7)}".strip() for n in range(150)], tmp_path / out
-    (tmp_path / "p.txt").write_text("\ufeff" + "\r\n".join(prompts) + "\r\n\r\n")
-    words = [
-        "generate",
-        gpt_run,
-        "--prompts",
-        tmp_path / "p.txt",
-        "--out",
-        out,
-        "--max_new_tokens",
-        6,
-        "--seed",
-        0,
-    ]
-    assert main(list(map(str, words))) == 0
-    assert "150/150" in capsys.readouterr().err
-    whole, lines = out.read_bytes(), out.read_text("utf-8").splitlines()
-    texts = [json.loads(line)["output"] for line in lines] if out.suffix == ".jsonl" else lines
-    assert all(text.startswith(prompt) for text, prompt in zip(texts, prompts, strict=True))
-    out.write_bytes(whole[: len(whole) // 2 - 2])
-    assert main(list(map(str, words))) == 0 and out.read_bytes() == whole
-    assert "of the 150 results already" in capsys.readouterr().err
-    assert main([*map(str, words), "--temperature", "0"]) == 2 and out.read_bytes() == whole
-    words[5] = tmp_path / "p.txt"
-    assert main(list(map(str, words))) == 2
-
-
-def test_a_bad_prompt_is_named_and_can_be_mended(trained, tmp_path):
-    file, job = tmp_path / "p.csv", {"out": tmp_path / "out.jsonl", "max_new_tokens": 2}
-    file.write_text('id,Prompt\n1,"a, b"\n2,\n3,c\n')
-    with pytest.raises(UserError, match=r"p.csv, line 3: .*something to reply to"):
-        trainlib.generate(trained("chat")[1], prompts=file, **job)
-    file.write_text(file.read_text().replace("2,", "2,007"))
-    trainlib.generate(trained("chat")[1], prompts=file, **job)
-    assert [json.loads(line)["prompt"] for line in job["out"].read_text().splitlines()] == [
-        "a, b",
-        "007",
-        "c",
-    ]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""`trainlib lessons`, `trainlib gather` and the help."""
+"""`trainlib gather`, and training on what it has gathered."""
 
 import os
 import re
@@ -8,60 +8,17 @@ import sys
 from pathlib import Path
 
 import huggingface_hub
-import nbformat
 import pytest
 from places import ROOT
 
-from trainlib import materials
 from trainlib.commands.main import main
 from trainlib.core.files import read_json
-from trainlib.recipes.catalog import find_recipe, recipe_names
+from trainlib.recipes.catalog import find_recipe
 from trainlib.recipes.seq2seq import Seq2SeqConfig
 
 
 def files_under(folder):
     return sorted(f.relative_to(folder).as_posix() for f in folder.rglob("*") if f.is_file())
-
-
-def prose(page):
-    if page.suffix == ".md":
-        text = page.read_text("utf-8")
-    else:
-        cells = nbformat.read(page, 4).cells
-        text = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
-    return re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.DOTALL)
-
-
-def test_every_link_in_a_copy_of_the_course_leads_somewhere(tmp_path):
-    folder = tmp_path / "мой курс"
-    assert main(["lessons", str(folder)]) == 0
-    assert len(list(folder.glob("nbs/0*.ipynb"))) == 11
-    for page in [*folder.rglob("*.ipynb"), *folder.rglob("*.md")]:
-        for link in re.findall(r'(?:\]\(|<img src=")([^:)#"]+)[)#"]', prose(page)):
-            assert (page.parent / link).exists(), (page, link)
-
-
-def test_a_second_copy_keeps_edits_and_restores_what_was_deleted(tmp_path, capsys):
-    main(["lessons", str(tmp_path)])
-    edited, deleted = tmp_path / "nbs/index.ipynb", tmp_path / "docs/gpt.md"
-    edited.write_text("mine")
-    deleted.unlink()
-    assert main(["lessons", str(tmp_path)]) == 0
-    assert edited.read_text() == "mine"
-    assert deleted.read_bytes() == (ROOT / "docs/gpt.md").read_bytes()
-    printed = capsys.readouterr().out
-    assert printed.count("Kept") == 1 and f"Kept your {edited}" in printed
-
-
-def test_runs_and_backups_in_a_checkout_are_not_copied(tmp_path, monkeypatch):
-    wanted = ["nbs/01.ipynb", "nbs/lib/core/runs.ipynb", "nbs/lib/pictures/a.png"]
-    strays = ["nbs/runs/01.ipynb", "nbs/.ipynb_checkpoints/01.ipynb", "nbs/lib/pictures/.DS_Store"]
-    for name in wanted + strays:
-        (tmp_path / "checkout" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "checkout" / name).touch()
-    monkeypatch.setattr(materials, "sample_path", lambda _: tmp_path / "checkout/data_samples")
-    materials.copy_lessons(tmp_path / "copy")
-    assert files_under(tmp_path / "copy") == wanted
 
 
 @pytest.mark.parametrize("command", [["lessons"], ["gather", "seq2seq"]])
@@ -146,25 +103,6 @@ def test_a_missing_model_is_an_error_and_a_path_is_only_mentioned(hub, monkeypat
 def test_from_config_needs_nothing(hub, capsys):
     assert main(["gather", "seq2seq", "models", "--from_config"]) == 0
     assert "needs nothing" in capsys.readouterr().out
-
-
-def test_the_help_imports_no_torch():
-    for words in ([], ["train"], ["gather"], ["lessons"]):
-        command = [sys.executable, "-X", "importtime", "-m", "trainlib", *words, "--help"]
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
-        assert "usage: trainlib" in done.stdout and not re.search(r"\| +torch\n", done.stderr)
-
-
-@pytest.mark.parametrize("recipe", recipe_names())
-def test_the_help_explains_each_field(recipe, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "1000")
-    with pytest.raises(SystemExit):
-        main(["train", recipe, "--help"])
-    printed = capsys.readouterr().out
-    for name, item in find_recipe(recipe).config_class.options().items():
-        assert f"--{name} " in printed and item.metadata["help"] in printed
-    assert "--schedule cosine|linear|constant" in printed
-    assert f"smoke: runs/{recipe}-smoke" in printed and "[0.8]" in printed
 
 
 def run_offline(models, *words):

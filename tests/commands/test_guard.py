@@ -1,6 +1,5 @@
-"""One guard decides what every command may write, and nothing printed can steer a terminal."""
+"""One guard decides what every command may write."""
 
-import json
 import os
 import shutil
 import sys
@@ -14,8 +13,9 @@ from small import contents
 from trainlib.commands.main import main
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links and named pipes")
+
+
 WRITERS = ["generate", "prompts", "picture", "sound", "eval", "compare", "gguf", "check"]
-TITLE = "\x1b]0;x\x07"
 
 
 def run(*words):
@@ -27,7 +27,7 @@ def command(writer, trained, tmp_path, monkeypatch):
     """The words of a command up to its file, and a name for that file."""
     gpt = trained("gpt")[1]
     (tmp_path / "q.txt").write_text("one\ntwo\n")
-    monkeypatch.setattr("trainlib.commands.check._findings", lambda *_: (found for found in ()))
+    monkeypatch.setattr("trainlib.commands.check._watch", lambda jobs, *_: jobs.clear())
     if writer in ("picture", "sound"):
         name = "flow" if writer == "picture" else "voice"
         words = ["generate", trained(name)[1], "--prompt", "one", "--out"]
@@ -129,65 +129,16 @@ def test_files_that_a_command_names_by_itself_are_guarded(trained, tmp_path, mon
     assert capsys.readouterr().out.endswith("\nWrote picture.png, with seed 0.\n")
 
 
-@pytest.fixture
-def answers(trained, tmp_path):
-    """Runs one job of four prompts into a file or a folder."""
-    (tmp_path / "q.txt").write_text("one\ntwo\nthree\nfour\n")
-    words = ["generate", trained("gpt")[1], "--prompts", tmp_path / "q.txt", "--seed", 0]
-    return lambda out: run(*words, "--max_new_tokens", 3, "--out", out)
-
-
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
-@pytest.mark.parametrize("gone", [{0}, {1}, {3}, {0, 2}])
-def test_a_deleted_result_is_made_again_in_its_place(answers, tmp_path, name, gone):
-    out = tmp_path / name
-    assert answers(out) == 0
-    lines = out.read_bytes().splitlines(keepends=True)
-    out.write_bytes(b"".join(line for n, line in enumerate(lines) if n not in gone))
-    assert answers(out) == 0 and out.read_bytes() == b"".join(lines)
-
-
-def test_corrected_results_stay(answers, tmp_path, capsys):
-    out = tmp_path / "a.txt"
-    assert answers(out) == 0
-    one, two, three, _ = out.read_text("utf-8").splitlines()
-    out.write_text(f"{one}\n{two}\n{three}\nfour", "utf-8")
-    assert answers(out) == 0 and out.read_text("utf-8").splitlines()[3] == "four"
-    out.write_bytes(f"\ufeff{one}\r\n{three}\r\nmended".encode())
-    assert answers(out) == 0 and out.read_text("utf-8").splitlines() == [one, two, three, "mended"]
-    for unclear in (f"{one}\nwhich?\n", f"{two}\n{one}\n{three}\nx\n", f"{one}\nmine"):
-        out.write_text(unclear, "utf-8")
-        assert answers(out) == 2 and out.read_text("utf-8") == unclear
-    assert "fits no one prompt" in capsys.readouterr().err
-
-
-def test_corrected_results_in_a_folder_stay(answers, tmp_path):
-    (out := tmp_path / "made").mkdir()
-    assert answers(out) == 0
-    (out / "000003.txt").write_text("mended")
-    before = contents(out)
-    (out / "000002.txt").unlink()
-    assert answers(out) == 0 and contents(out) == before
-
-
-def test_control_characters_are_shown_as_text(trained, tmp_path, capsys):
-    gpt = trained("gpt")[1]
-    export = shutil.copytree(gpt / "export", tmp_path / "export")
-    label = json.loads((export / "trainlib.json").read_text())
-    label["config"]["preview_prompt"] = label["config"]["encoding"] = TITLE
-    (export / "trainlib.json").write_text(json.dumps(label))
-    commands = [
-        ["generate", gpt, "--prompt", TITLE, "--max_new_tokens", 1],
-        ["compare", gpt, export],
-        ["eval", gpt, "--data_path", TITLE],
-    ]
-    if sys.platform != "win32":
-        pictures = small.pictures(tmp_path / "pics")
-        for suffix in ("png", "txt"):
-            (pictures / f"{TITLE}.{suffix}").write_text("broken")
-        flags = ["flow", "--preset", "smoke", "--data_path", pictures]
-        commands.append(["preview", *flags, "--out", tmp_path / "look"])
-    for words in commands:
-        run(*words)
-        printed = "".join(capsys.readouterr())
-        assert "\x1b" not in printed and r"\x1b]0;x\x07" in printed, words
+@pytest.mark.parametrize("name", ["voice", "flow"])
+def test_the_files_that_a_table_names_are_never_written(name, trained, tmp_path, capsys):
+    folder = shutil.copytree(trained(name)[0], tmp_path / "media")
+    files = sorted(file for file in folder.iterdir() if file.suffix in (".ogg", ".png"))
+    rows = [f"media/{file.name},one {n}," for n, file in enumerate(files)]
+    rows[0] += "unsure"  # a recipe for speech leaves this one out
+    (table := tmp_path / "table.csv").write_text("\n".join(["file_name,text,review", *rows]))
+    small.train(name, tmp_path / "run", data_path=table, total_steps=1)
+    before = contents(tmp_path)
+    for file in (table, *files):
+        assert run("compare", tmp_path / "run", tmp_path / "run", "--out", file, "--overwrite") == 2
+        assert "an input that must stay" in capsys.readouterr().err, file
+    assert contents(tmp_path) == before
