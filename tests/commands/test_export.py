@@ -21,7 +21,7 @@ from trainlib.core.exports import write_card
 from trainlib.core.files import read_json, write_json
 from trainlib.core.reporting import read_log
 from trainlib.data.tokenizers import train_tokenizer
-from trainlib.families.flow.unet import load_part
+from trainlib.families.flow.networks import load_part
 
 
 def on_card(run, name):
@@ -131,12 +131,10 @@ def test_a_gguf_file_is_made_from_the_checkpoint(gpt_run, tmp_path):
 
 
 def test_a_unets_fp16_variant_is_left_out_if_it_has_lost_the_tuning(trained, tmp_path):
-    from diffusers import UNet2DConditionModel
-
     data, run = trained("flow")
     base = shutil.copytree(run / "export", tmp_path / "base")
     assert list(base.glob("unet/*fp16*"))
-    load_part(UNet2DConditionModel, base, "unet").half().save_pretrained(base / "unet")
+    load_part(base, "unet").half().save_pretrained(base / "unet")
     small.train("flow", tmp_path / "run", data_path=data, base_model=base, use_lora=True, lr=1e-7)
     assert not list(tmp_path.glob("run/export/unet/*fp16*"))
     with pytest.raises(UserError, match=r"fp16 would undo.*export/lora"):

@@ -74,7 +74,7 @@ def test_run_takes_parameters_from_files_and_flags(tmp_path, monkeypatch, capfd)
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), "in.ipynb")
     Path("1.yaml").write_text("a: 007\nb: first\nc: first\n")
     Path("2.yaml").write_text("b: no\n")
-    words = "run in.ipynb out.ipynb -p c flag -f 1.yaml -f 2.yaml".split()
+    words = ["run", "in.ipynb", "out.ipynb", "-p", "c", "flag", "-f", "1.yaml", "-f", "2.yaml"]
     command = [sys.executable, "-m", "trainlib", *words]  # it replaces the signals' handlers
     subprocess.run(command, check=True)
     assert "['007', 'no', 'flag']" in capfd.readouterr().out
