@@ -155,7 +155,8 @@ def _days(first: str, last: str | None, between: str) -> str:
 
 
 def _date(year: str, month: str, day: str) -> str:
-    month, day = (day, month) if int(month) > 12 else (month, day)
+    if int(month) > 12:
+        month, day = day, month
     if not (1 <= int(month) <= 12 and 1 <= int(day) <= 31):
         return f"{day} {month} {year}"
     return f"{_MONTHS.split()[int(month) - 1]} {_ordinal(day)} {year}"
