@@ -3,6 +3,7 @@ import os
 import shutil
 from functools import cache
 
+import processes  # noqa: F401  (before torch is imported, and before any worker starts)
 import pytest
 
 from trainlib.data.files import sample_path
