@@ -214,8 +214,3 @@ class Checkpoints:
             regular = list(filter(scheduled, steps))
             for step in set(steps[:-1]) - {self.best(), *regular[-keep_last:]}:
                 self.drop(step)
-
-    _rank = rank
-    _measures = measures
-    _set_measures = set_measures
-    _drop = drop

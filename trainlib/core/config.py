@@ -39,7 +39,7 @@ def option(default: _T, help: str, *, free: bool = False, path: bool = False) ->
 
 
 @cache
-def _adapter(kind: object) -> TypeAdapter[Any]:
+def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
 
 
@@ -74,9 +74,6 @@ def ranked(best_by: str, measures: Mapping[str, float | None]) -> float:
     if value is None or not math.isfinite(value):
         return math.inf
     return value if direction == "min" else -value
-
-
-_ranked = ranked
 
 # %% ../../nbs/lib/core/config.ipynb #711b521a
 def checked(item: Option[Any], value: object) -> Any:

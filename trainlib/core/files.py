@@ -44,9 +44,6 @@ def sync(file: Path) -> None:
         os.fsync(handle.fileno())
 
 
-_sync = sync
-
-
 def write_text(path: Path, text: str) -> None:
     """Replace a text file in one step."""
     draft = path.with_name(f".{path.name}.draft")
