@@ -4,13 +4,12 @@ import json
 
 import pytest
 import small
-from test_chat_templates import TOOLS, talk
-from test_rows import as_bytes
+from chats import TOOLS, talk
+from tables import as_bytes
 
 import trainlib
 from trainlib.core.errors import UserError
-from trainlib.families.chat._replying import Replier
-from trainlib.recipes.chat import ChatRecipe
+from trainlib.recipes.chat import ChatRecipe, Replier
 
 ALPACA = {"instruction": "Add.", "input": "2", "context": "3", "system": "Be kind."}
 ALPACA |= {"history": [["Hi", "Yo"]], "output": "5", "text": "Add. 2 3 5"}
@@ -27,13 +26,13 @@ def write(file, rows):
 @pytest.fixture
 def asked(monkeypatch):
     """The tokens of each prompt that a chat model is given."""
-    seen, tokens = [], Replier.tokens
+    seen, replies = [], Replier.replies
 
     def noting(self, prompts, *rest):
         seen.extend(prompts)
-        return tokens(self, prompts, *rest)
+        return replies(self, prompts, *rest)
 
-    monkeypatch.setattr(Replier, "tokens", noting)
+    monkeypatch.setattr(Replier, "replies", noting)
     return seen
 
 
@@ -48,6 +47,9 @@ def asked(monkeypatch):
         ("a.jsonl", [{"prompt": talk("a", "b", "c"), "completion": talk("", "d")[1:]}], {}),
         ("a.csv", [{"prompt": "unused", "q": "Hi", "a": "Yo", "system": "Be kind."}], NAMED),
         ("a.csv", [{"chosen": json.dumps(SHAREGPT)}], {"text_column": "chosen"}),
+        ("a.csv", [{"q": "Hi", "context": "Rain", "a": "Yo"}], NAMED),
+        ("a.jsonl", [{"messages": talk("a", "b", "c"), "chosen": "d", "rejected": "e"}], {}),
+        ("a.csv", "Yo,Hi\n", NUMBERED),
         ("a.txt", "Yo\tHi, you\n", NUMBERED),
         ("a.txt", json.dumps(ALPACA), {"data_format": "json"}),
     ],
@@ -55,7 +57,7 @@ def asked(monkeypatch):
 def test_chat_is_asked_with_the_tokens_of_training(tmp_path, asked, name, rows, fields):
     file, run = write(tmp_path / name, rows), tmp_path / "run"
     small.train("chat", run, data_path=file, val_path=file, total_steps=1, **fields)
-    prompt, _ = ChatRecipe.load(run, device="cpu").data()[0]._last_exchange(0)
+    prompt, _ = ChatRecipe.load(run, device="cpu").data()[0].last_exchange(0)
     trainlib.generate(run, prompts=file, max_new_tokens=1, device="cpu")
     assert asked == [prompt]
 

@@ -15,11 +15,11 @@ from trainlib.core.passes import load_batch
 from trainlib.core.samplers import Rows
 from trainlib.core.weights import load_weights
 from trainlib.data.tokenizers import train_tokenizer
-from trainlib.families.chat.causal import _packed_loss, continue_prompts, last_logits, load_causal
+from trainlib.families.chat.causal import continue_prompts, last_logits, load_causal, one_row_loss
 from trainlib.families.chat.dora import AdaptedLinear
 from trainlib.families.gpt.model import GPT, GPTShape
 from trainlib.families.gpt.qwen import save_gpt
-from trainlib.models.sampling import Sampling
+from trainlib.models.sampling import Chooser, Sampling
 from trainlib.recipes.chat import ChatConfig, ChatRecipe
 from trainlib.recipes.gpt import GPTConfig
 
@@ -72,10 +72,16 @@ def run(tmp_path_factory, data, base):
     return folder
 
 
-def test_taught_replies_are_generated_and_then_stop(run):
+def recited(run, folder):
+    """Each reply of the data, beside the model's greedy one."""
+    trainlib.evaluate(run, out=folder / "out.jsonl")
+    rows = map(json.loads, (folder / "out.jsonl").read_text().splitlines())
+    return [(row["target"], row["prediction"]) for row in rows]
+
+
+def test_taught_replies_are_generated_and_then_stop(run, tmp_path):
     assert {text: trainlib.generate(run, text, temperature=0) for text in REPLIES} == REPLIES
-    recipe = ChatRecipe.load(run, device="cpu")
-    assert sorted(recipe.recite(recipe.data()[0])) == sorted((r, r) for r in REPLIES.values())
+    assert recited(run, tmp_path) == [(reply, reply) for reply in REPLIES.values()]
     assert trainlib.evaluate(run)["exact_match"] == 1
 
 
@@ -87,10 +93,9 @@ def test_unshifted_labels_have_a_perfect_score_and_are_caught_by_generating(data
             return super().loss(batch | {"labels": given.where(labels != IGNORE, IGNORE)})
 
     fields = {"base_model": base, "data_path": data, "val_path": data, "total_steps": 60}
-    config = ChatConfig.from_preset("smoke", save_dir=tmp_path, device="cpu", **fields)
+    config = ChatConfig.from_preset("smoke", save_dir=tmp_path / "run", device="cpu", **fields)
     assert Unshifted.train(config)["exact_match"] == 1
-    recipe = ChatRecipe.load(tmp_path, device="cpu")
-    assert all(wanted != written for wanted, written in recipe.recite(recipe.data()[0]))
+    assert all(wanted != written for wanted, written in recited(tmp_path / "run", tmp_path))
 
 
 def test_the_loading_code_replies(run, capsys):
@@ -258,7 +263,8 @@ def test_writing_with_a_cache_and_padding_equals_writing_without(run):
     ids = [5, 6]
     for _ in range(8):
         ids.append(int(model(torch.tensor([ids])).logits[0, -1, :300].argmax()))
-    assert continue_prompts(model, [[5, 6], [7] * 9], 8, Sampling(0), None, 300)[0] == ids[2:]
+    greedy = Chooser(Sampling(0), [None, None], 300)
+    assert continue_prompts(model, [[5, 6], [7] * 9], 8, greedy)[0] == ids[2:]
 
 
 def test_sampling_follows_the_seed_and_bad_prompts_are_refused(run):
@@ -271,7 +277,8 @@ def test_sampling_follows_the_seed_and_bad_prompts_are_refused(run):
 
 def test_skipped_rows_reach_the_summary_and_a_list(data, base, tmp_path):
     (tmp_path / "long.txt").write_text(data.read_text() + "x" * 20 + " | y\n")
-    fields = {"base_model": base, "val_path": data, "max_seq_len": 16}
+    (tmp_path / "held.txt").write_text("Hi | Bye\n")
+    fields = {"base_model": base, "val_path": tmp_path / "held.txt", "max_seq_len": 16}
     summary = train(tmp_path / "long.txt", tmp_path / "run", **fields)
     assert (summary["examples_used"], summary["examples_skipped"]) == (4, 1)
     assert "long.txt, line 5" in (tmp_path / "run/skipped.txt").read_text()
@@ -348,7 +355,7 @@ def test_from_config_has_the_size_of_the_default_base(data, tmp_path):
             "gpu", data_path=data, from_config=from_config, device="cpu"
         )
         (assets := tmp_path / str(from_config)).mkdir()
-        ChatRecipe.prepare(config, assets)
+        ChatRecipe.prepare(config, ChatRecipe.parts(config), assets)
         sizes.append({n: w.shape for n, w in ChatRecipe(config, assets).model.named_parameters()})
     assert sizes[0] == sizes[1]
 
@@ -368,7 +375,7 @@ def test_a_packed_batch_has_the_same_loss_and_gradients(tmp_path, kind):
     labels = torch.tensor([[no, 9, 1, no, 4, 1], [9, 1, no, no, no, no], [no, no, 8, 1, no, no]])
     weight, weights = torch.tensor([1.0, 0.5, 2.0]), list(model.parameters())
     plain = token_loss(last_logits(model, ids, 6), labels, weight)
-    packed = _packed_loss(model, ids, labels, weight)
+    packed = one_row_loss(model, ids, labels, weight)
     torch.testing.assert_close(packed, plain)
     gradients = [torch.autograd.grad(loss, weights) for loss in (packed, plain)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
@@ -386,8 +393,8 @@ def test_native_precision_learns_with_a_base_that_packs_and_one_that_cannot(data
 @pytest.mark.parametrize("preset", ChatConfig.presets)
 def test_each_sample_has_its_own_folder_and_own_data_ignores_the_choice(data, preset):
     usual, commands = (ChatConfig.from_preset(preset, sample_set=s) for s in (None, "commands"))
-    assert (usual.source.name, usual.save_dir) == ("dialogue.txt", f"runs/chat-{preset}")
-    assert commands.source.parent.name == "commands" and commands.save_dir != usual.save_dir
+    assert (usual.sample().name, usual.save_dir) == ("dialogue.txt", f"runs/chat-{preset}")
+    assert commands.sample().parent.name == "commands" and commands.save_dir != usual.save_dir
     own = ChatConfig.from_preset(preset, data_path=data, sample_set="commands")
     assert own.replace(sample_set="dialogue") == ChatConfig.from_preset(preset, data_path=data)
     with pytest.raises(UserError, match="'dialogue' or 'commands'"):

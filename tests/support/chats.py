@@ -1,6 +1,8 @@
 """Conversations, real chat templates, and tiny bases to tune on them."""
 
 import re
+from copy import deepcopy
+from functools import cache
 from importlib.metadata import distribution
 from itertools import groupby
 from pathlib import Path
@@ -51,6 +53,11 @@ def talk(*texts):
 
 
 def tokenizer_for(family):
+    return deepcopy(_trained_tokenizer(family))
+
+
+@cache
+def _trained_tokenizer(family):
     template = (TEMPLATES / f"{family}.jinja").read_text("utf-8")
     tokenizer = train_tokenizer([*TEXTS, template] * 3, 600)
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})

@@ -13,7 +13,7 @@ from trainlib.families.chat.dora import (
     Adapter,
     AdapterSettings,
     add_adapters,
-    merged_weights,
+    merged_weight,
     standing_still,
 )
 from trainlib.families.gpt.model import GPT, GPTShape
@@ -96,7 +96,7 @@ def test_adding_and_merging_leave_the_logits_unchanged(experts, dora):
     torch.testing.assert_close(model(ids).logits, before)
     after = disturb(model)(ids).logits
     assert not torch.allclose(after, before, atol=1e-3)
-    plain.load_state_dict(merged_weights(model, plain.state_dict()))
+    plain.load_state_dict({name: merged_weight(model, name) for name in plain.state_dict()})
     torch.testing.assert_close(plain(ids).logits, after)
     with standing_still(model):
         torch.testing.assert_close(model(ids).logits, after)

@@ -265,9 +265,9 @@ def read_dialogue(
     path: Path, how: Reading, columns: Layout = (), asking: bool = False
 ) -> Iterator[Record | Skip]:
     """The conversations of a file, in a known layout or in the named `columns`."""
-    layouts: list[Layout] = [columns] if columns else [*zip(_LISTS), *_PAIRS, ["chosen"]]
+    layouts: list[Layout] = [columns] if columns else [*zip(_LISTS), *_PAIRS]
     if asking:
-        layouts += zip(columns[:1] or ("prompt", "text", "instruction", "input"))
+        layouts += zip(columns[:1] or ("prompt", "instruction", "text", "input"))
     kind = container(path, how)
     # A spreadsheet saves one column of "user | bot" lines as a CSV file.
     is_bare = kind == "csv" and how.data_format == "auto" and not find_header(path, how, layouts)
