@@ -5,7 +5,7 @@ __all__ = ['Read', 'Record', 'Skip', 'Ragged', 'Records', 'evenly', 'hold_out']
 
 # %% ../../nbs/lib/data/records.ipynb #cbe30524
 import hashlib
-import json
+import marshal
 import os
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -48,24 +48,24 @@ class Ragged:
     def __init__(self, file: Path, dtype: DTypeLike) -> None:
         self.starts: NDArray[np.int64] = np.load(file.with_suffix(".npy"))
         self.lengths = np.diff(self.starts)
-        self.flat = np.memmap(file, dtype, "r") if self.starts[-1] else np.zeros(0, dtype)
+        self.flat = np.asarray(np.memmap(file, dtype, "r") if self.starts[-1] else [], dtype)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> NDArray[Any]:
-        return np.asarray(self.flat)[self.starts[index] : self.starts[index + 1]]
+        return self.flat[self.starts[index] : self.starts[index + 1]]
 
     @staticmethod
     @contextmanager
     def writer(file: Path, dtype: DTypeLike) -> Iterator[Callable[[ArrayLike], None]]:
         """Gives a function that adds one array."""
         starts = array("q", [0])
+        width = np.dtype(dtype).itemsize
 
         def add(values: ArrayLike) -> None:
-            values = np.ascontiguousarray(values, dtype)
-            stream.write(values.data)
-            starts.append(starts[-1] + values.size)
+            data = values if isinstance(values, bytes) else np.asarray(values, dtype).tobytes()
+            starts.append(starts[-1] + stream.write(data) // width)
 
         with file.open("wb") as stream:
             yield add
@@ -74,10 +74,7 @@ class Ragged:
 
 class _Stored(Ragged):
     def __getitem__(self, index: int) -> Any:
-        *fields, span = json.loads(
-            super().__getitem__(index).tobytes().decode(errors="surrogatepass")
-        )
-        return Record._make([*fields, tuple(span)])
+        return Record._make(marshal.loads(super().__getitem__(index)))
 
 # %% ../../nbs/lib/data/records.ipynb #71675f90
 _ENTRY = np.dtype([(name, "<u8") for name in ("position", "digest", "group", "start", "stop")])
@@ -125,12 +122,8 @@ class Records:
         """On disk. `found` is not started if the cache has these files with these `settings`."""
 
         def build(folder: Path) -> None:
-            def keep(record: Record) -> None:
-                text = json.dumps(record, ensure_ascii=False)
-                add(np.frombuffer(text.encode(errors="surrogatepass"), np.uint8))
-
             with Ragged.writer(folder / "records.bin", np.uint8) as add:
-                table, skips = _gather(found, keep)
+                table, skips = _gather(found, lambda record: add(marshal.dumps(record[:], 4)))
             np.save(folder / "table.npy", table)
             write_json(folder / "skips.json", skips)
 

@@ -11,6 +11,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -54,17 +55,24 @@ def tidy(text: str) -> str:
     return indent + stripped if is_code else stripped
 
 
+@lru_cache(1024)
+def _spelling(names: tuple[str, ...], name: str) -> tuple[str | None, str]:
+    """Which of the `names` a dotted name begins with, and what is left of it."""
+    own = {column_key(one): one for one in names}
+    first, _, rest = (name := column_key(name)).partition(".")
+    return (own[name], "") if name in own else (own.get(first), rest)
+
+
 def _reach(value: object, name: str) -> Any:
     """What a dotted name leads to in nested objects and lists."""
     if isinstance(value, list):
         value = {str(number): item for number, item in enumerate(value)}
     if not isinstance(value, dict):
         return None if value is None else _ABSENT
-    cells = {column_key(own): item for own, item in value.items()}
-    first, _, rest = name.partition(".")
-    if name in cells or first not in cells:
-        return cells.get(name, _ABSENT)
-    return _reach(cells[first], rest)
+    first, rest = _spelling(tuple(value), name)
+    if first is None:
+        return _ABSENT
+    return _reach(value[first], rest) if rest else value[first]
 
 
 def _names_in(cells: Cells) -> list[str]:
@@ -85,23 +93,30 @@ class Row(NamedTuple):
     layout: Layout = ()  # the one that it has, of those that were asked for
 
     def has(self, name: str) -> bool:
-        return name in self.cells or _reach(self.cells, column_key(name)) is not _ABSENT
+        return name in self.cells or _reach(self.cells, name) is not _ABSENT
 
     def get(self, name: str) -> Any:
         """A cell as it is stored. None if it is absent, null or NaN."""
-        cell = self.cells[name] if name in self.cells else _reach(self.cells, column_key(name))
+        cell = self.cells[name] if name in self.cells else _reach(self.cells, name)
         is_nan = isinstance(cell, float) and not math.isfinite(cell)
         return None if cell is _ABSENT or is_nan else cell
 
     def raw_text(self, name: str) -> str:
         cell = self.get(name)
-        if isinstance(cell, list | dict | bytes):
-            inside = f" Name one of {_names_in({name: cell})}." if isinstance(cell, dict) else ""
-            raise UserError(f"{self.place}: {name!r} must be text, not a list or object.{inside}")
-        text = json.dumps(cell) if isinstance(cell, bool) else "" if cell is None else str(cell)
-        if len(text) > self.how.row_limit:
+        if cell is None:
+            return ""
+        if not isinstance(cell, str):
+            if isinstance(cell, list | dict | bytes):
+                inside = (
+                    f" Name one of {_names_in({name: cell})}." if isinstance(cell, dict) else ""
+                )
+                raise UserError(
+                    f"{self.place}: {name!r} must be text, not a list or object.{inside}"
+                )
+            return json.dumps(cell) if isinstance(cell, bool) else str(cell)
+        if len(cell) > self.how.row_limit:
             raise self.how.too_long(self.place)
-        return text
+        return str(cell)
 
     def text(self, name: str) -> str:
         """A cell as tidy text, which is empty if the cell is."""
@@ -442,26 +457,28 @@ def read_rows(
     `also` names optional columns, and `remedy` says what to do about a file with no such layout.
     """
     kind = container(path, how)
-    start = f"{path}, {'row' if kind in BINARY else 'line'} "
+    is_binary = kind in BINARY
+    start = f"{path}, {'row' if is_binary else 'line'} "
     names: object = None
-    present: list[Layout] = []
+    present: list[Layout] = [()]
     last = 0
     for count, (number, cells) in enumerate(_objects(path, how, layouts, also, remedy)):
         place = f"{start}{number}" if number > last else f"{start}{number}, row {count + 1}"
         last = number
-        row = Row(place, how.view(cells, kind) if how.view else cells, how, kind in BINARY)
-        if cells.keys() != names or not all(map(row.has, present[0])):
+        row = Row(place, how.view(cells, kind) if how.view else cells, how, is_binary, present[0])
+        if cells.keys() != names or not all(map(row.has, row.layout)):
             names = cells.keys()
             present = [layout for layout in layouts if all(map(row.has, layout))]
         if not present:
             absent = (repr(next(n for n in layout if not row.has(n))) for layout in layouts)
             lacking = " or ".join(list(dict.fromkeys(absent))[:7])
-            every = next(_binary_objects(path, how, ())) if row.is_binary else cells
+            found = _names_in(next(_binary_objects(path, how, ())) if is_binary else cells)
             error = UserError if count else NoSuchColumns
-            raise error(f"{place}: no {lacking}, only {str(_names_in(every))[:500]}. {remedy}")
+            raise error(f"{place}: no {lacking}, only {str(found)[:500]}. {remedy}")
+        if present != [row.layout]:
+            row = row._replace(layout=max(present, key=lambda one: _fullness(row.get(one[0]))))
         if not how.split or split_of(row) == how.split:
-            best = max(present, key=lambda layout: _fullness(row.get(layout[0])))
-            yield row._replace(layout=best)
+            yield row
 
 
 def _fullness(cell: object) -> int:
