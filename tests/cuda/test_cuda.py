@@ -17,7 +17,7 @@ from trainlib.core.passes import fit_to_memory
 from trainlib.core.reporting import read_log
 from trainlib.core.state import Training
 from trainlib.core.trainer import update
-from trainlib.families.chat._stacked import suit_experts
+from trainlib.families.chat.causal import suit_experts
 from trainlib.models import experts
 from trainlib.recipes.gpt import GPTConfig, GPTRecipe
 

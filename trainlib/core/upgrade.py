@@ -11,11 +11,12 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import accumulate, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128_hexdigest
 
 from .errors import UserError, notice
 from .files import FORMAT_VERSION, MANIFEST, fingerprint
@@ -203,7 +204,73 @@ def _chat(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any, str
     return train, held, name
 
 
-_FINGERPRINTS = {"seq2seq": _seq2seq, "chat": _chat}
+def _of_latents(config: Any, records: Any) -> str:
+    import pyarrow as pa
+
+    files = list(map(str, records.files.paths))
+    shards = [pa.ipc.open_stream(pa.memory_map(file)).read_all()["vae"] for file in files]
+    starts = dict(zip(files, accumulate(map(len, shards), initial=0), strict=False))
+    rows = [starts[one.file] + one.target["row"] for one in records]
+    shapes = [(one.target["channels"], *one.target["size"][::-1]) for one in records]
+    layout = hashlib.sha256(np.append(rows, shapes))
+    numbers = hashlib.sha256()
+    limit = None if records.files.held else config.limit
+    for array in pa.chunked_array(shards)[:limit].chunks:
+        array = getattr(array, "storage", array)
+        while hasattr(array.type, "value_type"):
+            array = array.flatten()
+        numbers.update(array.to_numpy(zero_copy_only=False))
+    return fingerprint((), layout.hexdigest(), numbers.hexdigest())
+
+
+def _of_pictures(config: Any, records: Any, began: int) -> str:
+    if "row" in records[0].target:
+        return _of_latents(config, records)
+    if "scene" in records[0].target:
+        return fingerprint((), [one.target["scene"] for one in records])
+    files = [Path(one.file) for one in records.store if one.key]
+    embedded = {f: xxh3_128_hexdigest(f.read_bytes()) for f in files if config.cache in f.parents}
+    name = fingerprint((f for f in files if f not in embedded), *["corrected"] * (began > 2))
+    if embedded:
+        name = fingerprint((), name, list(map(embedded.get, files)))
+    return fingerprint((), name, config.buckets, config.pad_pictures)
+
+
+def _flow(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any, str]:
+    """It named a whole set, and then each choice of its rows."""
+
+    def taken(name: str, part: Any, of: Any) -> str:
+        rows = np.searchsorted(of.table["position"], part.table["position"])
+        return fingerprint((), name, rows.tolist())
+
+    began = recipe.stored["began"]
+    train, held = _divided(recipe, config, whole, val)
+    if val or config.has_scenes:
+        first, second = (_of_pictures(config, part, began) for part in (train, held))
+    else:
+        name = _of_pictures(config, whole, began)
+        first, second = (taken(name, part, whole) for part in (train, held))
+    if val and began > 1 and "stored" in whole[0].target:
+        files = {Path(one.file).resolve() for one in val}
+        kept = whole.take([Path(one.file).resolve() not in files for one in whole])
+        if 0 < len(kept) < len(whole):
+            train = kept
+            first = taken(first, kept, whole)
+    used = recipe.repeated(config, train)
+    if config.folder_repeats and config.data_path and "stored" in whole[0].target:
+        first = taken(first, used, train)
+    name = fingerprint((), first, [one.text for one in used])
+    name += fingerprint((), second, [one.text for one in held])
+    recoloured = sum(one.target.get("recoloured", 0) for one in (*train, *held))
+    if recoloured and name == recipe.stored["data"]:
+        notice(
+            f"{recoloured:,} pictures are now converted to sRGB from their colour profiles, which "
+            "the release that began this run ignored."
+        )
+    return train, held, name
+
+
+_FINGERPRINTS = {"flow": _flow, "seq2seq": _seq2seq, "chat": _chat}
 
 # %% ../../nbs/lib/core/upgrade.ipynb #00433229
 def older_plan(recipe: Any, plan: Any) -> tuple[Any, str] | None:

@@ -360,7 +360,9 @@ def _parquet_batches(
             return
 
 
-def _arrow_batches(file: IO[bytes], share: float) -> Iterator["RecordBatch"]:
+def _arrow_batches(
+    file: IO[bytes], columns: Collection[str], share: float
+) -> Iterator["RecordBatch"]:
     from pyarrow import ipc
 
     size = file.seek(0, 2)
@@ -369,7 +371,10 @@ def _arrow_batches(file: IO[bytes], share: float) -> Iterator["RecordBatch"]:
     for batch in ipc.open_stream(file):
         past = max(file.tell() - share * size, 0) / max(batch.nbytes, 1)
         wanted = batch[: math.ceil(len(batch) * max(1 - past, 0))]
-        yield from (wanted[start : start + 256] for start in range(0, len(wanted), 256))
+        step = min(2**22 * len(batch) // (batch.nbytes + 1) + 1, 256)
+        if names := [name for name in batch.schema.names if column_key(name) in columns]:
+            wanted = wanted.select(names)
+        yield from (wanted[start : start + step] for start in range(0, len(wanted), step))
         if past:
             return
 
@@ -389,7 +394,9 @@ def _binary_objects(path: Path, how: Reading, wanted: Collection[str]) -> Iterat
             file.writelines(iter(lambda: packed.read1(1 << 20), b""))
         is_arrow = kind == "arrow"
         batches = (
-            _arrow_batches(file, share) if is_arrow else _parquet_batches(file, wanted, share, room)
+            _arrow_batches(file, wanted, share)
+            if is_arrow
+            else _parquet_batches(file, wanted, share, room)
         )
         try:
             for batch in batches:
