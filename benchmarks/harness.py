@@ -15,12 +15,12 @@ from filelock import FileLock
 from torch import Tensor, nn
 from torch._dynamo.utils import calculate_time_spent
 
-from trainlib.commands.api import find_recipe
 from trainlib.core.hardware import Hardware, pick_device
 from trainlib.core.reporting import Pace, Reporter, Row
 from trainlib.core.samplers import BucketSampler, Rows
 from trainlib.core.task import Batch
 from trainlib.core.trainer import fit
+from trainlib.recipes.catalog import find_recipe
 
 WINDOWS = 8  # the timed updates are split into this many, and each is one turn
 
@@ -62,7 +62,7 @@ class Job:
             if not assets.exists():
                 assets.mkdir()
                 torch.manual_seed(0)
-                kind.prepare(self.config, assets)
+                kind.prepare(self.config, kind.parts(self.config), assets)
         self.device, self.wait_for_turn = pick_device(self.config.device), wait_for_turn
         torch.manual_seed(0)
         self.recipe = kind(self.config, assets)

@@ -16,8 +16,7 @@ from trainlib.core.losses import IGNORE
 from trainlib.core.task import Batch
 from trainlib.families.chat.causal import load_causal
 from trainlib.families.gpt.qwen import to_transformers
-from trainlib.families.seq2seq.embeddings import head_is_tied
-from trainlib.families.seq2seq.model import architecture, build_model
+from trainlib.families.seq2seq.model import architecture, build_model, head_is_tied
 
 
 def _padded(tensor: Tensor, length: int, value: int) -> Tensor:

@@ -69,7 +69,7 @@ class BareLoop(Reporter):
 
 def overhead(folder: Path) -> None:
     config = GPTConfig.from_preset("cpu", save_dir=folder / "run", total_steps=160, **QUIET)
-    GPTRecipe.prepare(config, folder)
+    GPTRecipe.prepare(config, GPTRecipe.parts(config), folder)
     recipe = GPTRecipe(config, folder)
     train, _ = recipe.data()
     fit(recipe, config, train, reporters=[bare := BareLoop(recipe, train)])

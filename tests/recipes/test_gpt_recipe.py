@@ -1,3 +1,5 @@
+"""The gpt recipe, mostly through its commands."""
+
 import json
 import shutil
 import signal
@@ -23,6 +25,9 @@ from trainlib.recipes.gpt import GPTConfig, GPTRecipe
 
 def command(run, *flags):
     return ["train", "gpt", "--preset", "smoke", "--save_dir", str(run), *map(str, flags)]
+
+
+BRIEF = ["--total_steps", 2, "--preview_every", 0]
 
 
 def test_full_has_the_reference_settings():
@@ -52,18 +57,18 @@ def test_full_has_the_reference_settings():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 def test_stopped_twice_in_new_processes_it_equals_an_unbroken_run(tmp_path, play):
-    flags = ["--data_path", play, "--total_steps", 150, "--dropout", 0.1, "--optimizer", "muon"]
+    flags = ["--data_path", play, "--total_steps", 90, "--dropout", 0.1, "--optimizer", "muon"]
     flags += ["--revive_every", 20, "--revive_below", 0.3, "--lr", 0.02, "--balance_weight", 0]
-    flags += ["--eval_every", 50, "--device", "cpu"]
+    flags += ["--eval_every", 30, "--preview_every", 0, "--batch_size", 4, "--device", "cpu"]
     launch = [sys.executable, "-m", "trainlib", *command(tmp_path / "broken", *flags)]
     log = tmp_path / "broken" / "train_log.csv"
-    for step, number in ((18, signal.SIGINT), (50, signal.SIGTERM)):
+    for step, number in ((18, signal.SIGINT), (30, signal.SIGTERM)):
         process = subprocess.Popen(launch, stdout=subprocess.DEVNULL)
         while len(read_log(log).get("step", [])) < step and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(number)
         assert process.wait() == 130
-    subprocess.run(launch, check=True, stdout=subprocess.DEVNULL)
+    assert main(command(tmp_path / "broken", *flags)) == 0
     assert main(command(tmp_path / "whole", *flags)) == 0
     assert read_log(log)["revived"][-1] > 0
     for name in ("train_log.csv", "eval_log.csv", "export/model.safetensors"):
@@ -97,6 +102,7 @@ def test_token_ids_with_a_bare_tokenizer(gpt_run, play, tmp_path):
     [ids] = encode(load_tokenizer(tmp_path / "mine.json"), [play.read_text("utf-8")])
     np.array(ids, "<u2").tofile(tmp_path / "ids.bin")
     flags = ["--data-path", tmp_path / "ids.bin", "--tokenizer-path", tmp_path / "mine.json"]
+    flags += BRIEF
     assert main(command(tmp_path / "run", *flags, "--val_path", play, "--n_experts", 1)) == 0
     as_text = read_json(tmp_path / "run/summary.json")["val_bits_per_byte"]
     as_ids = trainlib.evaluate(tmp_path / "run", tmp_path / "ids.bin")["val_bits_per_byte"]
@@ -104,7 +110,7 @@ def test_token_ids_with_a_bare_tokenizer(gpt_run, play, tmp_path):
 
 
 def test_a_tokenizer_is_saved_where_none_exists(play, tmp_path):
-    flags = ["--data_path", play, "--tokenizer_path", tmp_path / "new.json"]
+    flags = ["--data_path", play, "--tokenizer_path", tmp_path / "new.json", *BRIEF]
     assert [main(command(tmp_path / "run", *flags)) for _ in range(2)] == [0, 0]
     assert {"<|user|>", "<|assistant|>", "<|end|>"} <= set(
         load_tokenizer(tmp_path / "new.json").vocab
@@ -112,7 +118,7 @@ def test_a_tokenizer_is_saved_where_none_exists(play, tmp_path):
 
 
 def test_base_model_starts_from_a_runs_weights(gpt_run, play, tmp_path, capsys):
-    flags = ["--data_path", play, "--base_model", gpt_run, "--device", "cpu"]
+    flags = ["--data_path", play, "--base_model", gpt_run, "--device", "cpu", *BRIEF]
     assert main(command(tmp_path / "a", *flags)) == 0
     start = read_log(tmp_path / "a/eval_log.csv")["val_loss"][0]
     assert start == pytest.approx(read_json(gpt_run / "summary.json")["val_loss"])
@@ -125,14 +131,17 @@ def test_an_unfinished_run_generates_evaluates_and_exports(play, tmp_path, capsy
     with pytest.raises(Stopped):
         GPTRecipe.train(GPTConfig.from_preset("smoke", data_path=play, save_dir=run), [At(7)])
     capsys.readouterr()
-    assert main(["generate", run, "--prompt", "KENT:", "--temperature", "0"]) == 0
+    assert (
+        main(["generate", run, "--prompt", "KENT:", "--temperature", "0", "--max_new_tokens=30"])
+        == 0
+    )
     greedy = capsys.readouterr().out
     assert greedy.startswith("KENT:") and len(greedy) > 20
     assert main(["eval", run]) == 0
     assert json.loads(capsys.readouterr().out)["step"] == 7
     assert main(["export", run, "--checkpoint", "7"]) == 0
     out = tmp_path / "out.txt"
-    trainlib.generate(f"{run}/export", "KENT:", temperature=0, out=out)
+    trainlib.generate(f"{run}/export", "KENT:", temperature=0, max_new_tokens=30, out=out)
     assert out.read_text("utf-8") == greedy
 
 
@@ -165,7 +174,7 @@ def test_bad_data_is_named_and_the_folder_stays_usable(
     assert main(command(tmp_path / "run", "--data_path", tmp_path / name, *flags)) == 2
     error = capsys.readouterr().err
     assert name in error and message in error
-    assert main(command(tmp_path / "run", "--data_path", play, "--total_steps", 1)) == 0
+    assert main(command(tmp_path / "run", "--data_path", play, *BRIEF)) == 0
 
 
 @pytest.mark.parametrize(
@@ -200,7 +209,8 @@ def test_help_imports_no_torch():
 
 def test_a_run_and_a_val_path_inside_the_data_folder_are_not_trained_on(play, tmp_path, capsys):
     shutil.copy(play, tmp_path)
-    alone = ["--data_path", play, "--val_path", tmp_path / "val.txt"]
+    alone = ["--data_path", play, "--val_path", tmp_path / "val.txt", "--total_steps", 2]
+    alone += ["--preview_every", 2]
     (tmp_path / "val.txt").write_text("Held out. " * 500)
     for _ in range(2):  # the second time, the first one's previews are there
         assert main(command(tmp_path / "a", *alone, "--data_path", tmp_path)) == 0

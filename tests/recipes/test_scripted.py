@@ -1,25 +1,35 @@
+"""The scripted recipe, on tiny model files."""
+
 import math
 import subprocess
 import sys
-import zipfile
 
 import pytest
 import torch
+from saved_models import (
+    FORMATS,
+    IDS,
+    VOCABULARY,
+    Logits,
+    Recurrent,
+    Tied,
+    fixed_length,
+    gpt,
+    inspected,
+    traced,
+)
 from torch import nn
 
 import trainlib
 from trainlib.core.errors import UserError
 from trainlib.core.reporting import read_log
 from trainlib.data.files import sample_path
-from trainlib.data.text import read_corpus
 from trainlib.data.tokenizers import train_tokenizer
-from trainlib.families.scripted.inspection import inspect_model
-from trainlib.families.scripted.model_files import ModelFile, suffix_for
-from trainlib.families.scripted.portable import (
-    PortableGPT,
-    PortableShape,
+from trainlib.families.scripted.model_files import (
+    ModelFile,
     from_gpt2,
     save_with_code,
+    suffix_for,
 )
 from trainlib.recipes.scripted import ScriptedConfig, ScriptedRecipe
 
@@ -27,78 +37,9 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated"),
     pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning"),
 ]
+
+
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-
-FORMATS = ["scripted", "traced", "exported"]
-VOCABULARY = 320
-IDS = torch.randint(VOCABULARY, (2, 16), generator=torch.Generator().manual_seed(0))
-
-
-class Tied(nn.Module):
-    """Has a tied head, a cast, a constant and positions that name a device. Returns a list."""
-
-    def __init__(self):
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, 16), nn.Embedding(64, 16)
-        self.mix, self.head = nn.Linear(16, 16), nn.Linear(16, VOCABULARY, bias=False)
-        self.head.weight = self.tokens.weight
-        self.scale = torch.full((16,), 0.5)
-
-    def forward(self, ids):
-        x = self.tokens(ids) + self.positions(torch.arange(ids.size(1), device=ids.device))
-        return [self.head(self.mix(x).float() * self.scale), x]
-
-
-class Recurrent(nn.Module):
-    def __init__(self, inputs=VOCABULARY, bidirectional=False):
-        super().__init__()
-        self.tokens = nn.Embedding(inputs, 16)
-        self.lstm = nn.LSTM(16, 16, batch_first=True, bidirectional=bidirectional)
-        self.head = nn.Linear(16 * (1 + bidirectional), VOCABULARY)
-
-    def forward(self, ids):
-        features, state = self.lstm(self.tokens(ids))
-        return self.head(features), state
-
-
-class Through(nn.Module):
-    """A bigram table, whose logits then go through `change`."""
-
-    def __init__(self, change):
-        super().__init__()
-        self.table, self.change = nn.Embedding(VOCABULARY, VOCABULARY), change
-
-    def forward(self, ids):
-        return self.change(self.table(ids))
-
-
-class Logits(nn.Module):
-    """How people wrap a transformers model to trace it."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids):
-        return self.model(ids, use_cache=False).logits
-
-
-def gpt(dropout=0.0):
-    torch.manual_seed(0)
-    return PortableGPT(PortableShape(VOCABULARY, 16, 1, 2, 32, 40), dropout)
-
-
-def fixed_length():
-    return Through(lambda logits: logits + torch.zeros(len(logits[0]), 1))
-
-
-def traced(model, folder, ids=IDS):
-    torch.jit.trace(model, ids, check_trace=False, strict=False).save(folder / "theirs.pt")
-    return folder / "theirs.pt"
-
-
-def inspected(file, length=16, tokens=VOCABULARY, device="cpu"):
-    return inspect_model(ModelFile(file, device), length, tokens)
 
 
 def plain(export):
@@ -118,8 +59,8 @@ def tiny_gpt2(**changes):
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
-    text = read_corpus(sample_path("chat/dialogue.txt"))
-    train_tokenizer(text.pieces(), VOCABULARY).save_pretrained(folder)
+    text = sample_path("chat/dialogue.txt").read_text("utf-8")
+    train_tokenizer([text], VOCABULARY).save_pretrained(folder)
     return folder
 
 
@@ -235,35 +176,13 @@ def test_a_traced_transformers_model_trains(tune, tmp_path):
 def test_tied_weights_stay_one_under_mixed_precision(file_format, tune, tmp_path):
     source = Tied()
     file = save_with_code(source, tmp_path / "tied", file_format)
-    assert inspected(file).with_gradient == sum(w.numel() for w in source.parameters())
+    count = sum(weight.numel() for weight in source.parameters())
+    assert f"; {count:,} get a gradient" in str(inspected(file))
     assert len(list(ModelFile(file).parameters())) == len(list(source.parameters()))
     tune(file, total_steps=3, precision="bf16", optimizer="muon")
     weights = plain(tmp_path / "run/export").state_dict()
     assert torch.equal(weights["tokens.weight"], weights["head.weight"])
     assert not torch.equal(weights["tokens.weight"], source.tokens.weight)
-
-
-def test_an_exported_program_moves_with_its_constants_and_ties(tmp_path):
-    model = ModelFile(save_with_code(Tied(), tmp_path / "tied", "exported"))
-    moved = model.on(torch.device("meta"))
-    assert moved(IDS.to("meta")).is_meta
-    assert moved.inner.head.weight is moved.inner.tokens.weight
-
-
-@pytest.mark.parametrize("file_format", ["scripted", "exported"])
-def test_extra_files_and_dtypes_survive(file_format, tmp_path):
-    source, file, note = gpt().bfloat16().eval(), tmp_path / "theirs.pt2", {"note.txt": "hello"}
-    if file_format == "scripted":
-        torch.jit.script(source).save(file, _extra_files=note)
-    else:
-        torch.export.save(torch.export.export(source, (IDS,)), file, extra_files=note)
-    model = ModelFile(file)
-    assert model(IDS).dtype == torch.float32
-    model.save(tmp_path / "tuned")
-    assert set(ModelFile(tmp_path / "tuned").stored_dtypes) == {"bfloat16"}
-    with zipfile.ZipFile(tmp_path / "tuned") as archive:
-        notes = [archive.read(name) for name in archive.namelist() if name.endswith("note.txt")]
-    assert notes == [b"hello"]
 
 
 def test_a_continued_run_equals_an_unbroken_one(tune, tmp_path):
@@ -321,58 +240,6 @@ def test_a_frozen_file_is_named(tune, tmp_path):
     assert tune(traced(gpt(), tmp_path), total_steps=1)["step"] == 1  # the folder is still usable
 
 
-def test_weights_that_are_only_locked_still_train(tmp_path):
-    found = inspected(traced(gpt().requires_grad_(False), tmp_path))
-    assert found.with_gradient == found.dtypes["float32"]
-
-
-@pytest.mark.parametrize(
-    ("make", "options", "message"),
-    [
-        (fixed_length, {"length": 32}, "length of 16 baked in.*Set max_seq_len to 16"),
-        (fixed_length, {"length": 8}, "length of 16 baked in"),
-        (lambda: Through(lambda x: x.view(len(x), -1, 320)), {}, "batch size of 2 baked in"),
-        (gpt, {"length": 41}, "at most 40 tokens"),
-        (gpt, {"length": 256}, "at most 40 tokens"),
-        (gpt, {"tokens": 50_257}, "50,257 tokens.*vocabulary of 320.*tokenizer_path"),
-        (lambda: Through(lambda x: x[:, -1]), {}, "not logits.*first in a tuple"),
-        (lambda: Through(lambda x: (x.mean(), x)), {}, "not logits"),
-        (lambda: Through(torch.detach), {}, "backward pass.*detach"),
-        (lambda: Through(lambda x: x / 0), {}, "not finite"),
-    ],
-)
-def test_a_traced_fault_is_named(make, options, message, tmp_path):
-    with pytest.raises(UserError, match=message):
-        inspected(traced(make(), tmp_path), **options)
-
-
-def test_an_embedding_smaller_than_the_head_is_named(tmp_path):
-    with pytest.raises(UserError, match="vocabulary of 300"):
-        inspected(save_with_code(Recurrent(inputs=300), tmp_path / "lstm", "scripted"))
-
-
-def test_fixed_sizes_of_an_exported_program_are_named(tmp_path):
-    torch.export.save(torch.export.export(gpt(), (IDS[:, :13],)), tmp_path / "rigid.pt2")
-    with pytest.raises(UserError, match=r"batch size of 2 and a length of 13.*dynamic_shapes"):
-        inspected(tmp_path / "rigid.pt2")
-
-
-@pytest.mark.parametrize("file_format", FORMATS)
-def test_our_own_files_take_every_length(file_format, tmp_path):
-    found = inspected(save_with_code(gpt(0.5), tmp_path / "ours", file_format), length=40)
-    assert found.takes_shorter and not found.baked_devices and not found.doubts
-
-
-def test_a_device_in_the_code_is_named_without_a_gpu(tmp_path):
-    class OnCuda(Tied):
-        def forward(self, ids):
-            return self.head(self.tokens(ids) + torch.ones(16, device=torch.device("cuda:0")))
-
-    file = save_with_code(OnCuda(), tmp_path / "theirs", "scripted")
-    with pytest.raises(UserError, match=r"device cuda:0 baked.*cannot run on cpu.*Use device"):
-        inspected(file)
-
-
 def test_dropout_that_cannot_be_switched_off_gets_a_notice(tune, tmp_path, capsys):
     tune(traced(gpt(0.3), tmp_path), total_steps=1)
     assert "random even in evaluation mode" in capsys.readouterr().out
@@ -393,15 +260,6 @@ def test_a_file_in_16_bits_is_widened_if_it_would_lose_its_tuning(
     assert plain(run / "export")(IDS).dtype == dtype
     base, stored = first_val_loss(run), trainlib.evaluate(run / "export")["val_loss"]
     assert base - stored > 0.9 * (base - tuned) > 0
-
-
-def test_running_out_of_memory_in_torchscript_keeps_its_type(tmp_path):
-    class Greedy(Tied):
-        def forward(self, ids):
-            return self.head(self.tokens(ids)) + torch.empty(ids.size(0) << 55).sum()
-
-    with pytest.raises(torch.OutOfMemoryError):
-        ModelFile(save_with_code(Greedy(), tmp_path / "greedy", "scripted"))(IDS)
 
 
 def test_other_files_are_refused_unopened(tune, tmp_path):

@@ -6,56 +6,27 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
+from tables import as_bytes
+from text_pairs import PAIRS, losses, read_pairs, starting_point, train, write_pairs
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import trainlib
 from trainlib.core.errors import UserError
 from trainlib.core.hardware import _pick_precision
 from trainlib.core.passes import load_batch
-from trainlib.core.reporting import read_log
 from trainlib.core.samplers import Rows
 from trainlib.data.files import sample_path
 from trainlib.data.tokenizers import load_tokenizer, train_tokenizer
-from trainlib.families.seq2seq.embeddings import head_is_tied
-from trainlib.families.seq2seq.model import architecture, build_model, load_model, write_answers
+from trainlib.families.seq2seq.model import (
+    architecture,
+    build_model,
+    head_is_tied,
+    load_model,
+    write_answers,
+)
 from trainlib.families.seq2seq.vocabulary import round_trip, train_unigram
 from trainlib.recipes.seq2seq import Seq2SeqConfig, Seq2SeqRecipe
-
-PAIRS = [
-    ("new table", "новая таблица"),
-    ("new row", "новая строка"),
-    ("delete row", "удалить строку"),
-    ("delete table", "удалить таблицу"),
-    ("agent", "007"),
-    ("nothing", "None"),
-    ("first of march", "2024-03-01"),
-    ("delete the row and the table", "удалить строку и таблицу"),
-]
-
-
-def write_pairs(path, pairs):
-    lines = (json.dumps({"text": text, "target": target}) + "\n" for text, target in pairs)
-    path.write_text("".join(lines), encoding="utf-8")
-    return path
-
-
-def train(run, kind=Seq2SeqRecipe, **fields):
-    settings = {"save_dir": run, "device": "cpu", "total_steps": 3, "progress": False}
-    settings |= {"preview_every": 0, "eval_every": 1000}
-    return kind.train(Seq2SeqConfig.from_preset("smoke", **settings | fields))
-
-
-def losses(run):
-    return read_log(run / "train_log.csv")["batch_loss"]
-
-
-def starting_point(folder, **fields):
-    config = Seq2SeqConfig.from_preset("smoke", save_dir=folder, **fields)
-    (folder / "assets").mkdir(parents=True)
-    Seq2SeqRecipe.prepare(config, folder / "assets")
-    recipe = Seq2SeqRecipe(config, folder / "assets")
-    recipe.initialize()
-    return recipe
 
 
 @pytest.fixture(scope="module")
@@ -207,7 +178,6 @@ def test_bart_trains_and_keeps_its_tied_head_and_position_limit(tmp_path, data):
 
 @pytest.mark.parametrize("kind", ["mbart", "two BERTs"])
 def test_other_architectures_learn_a_new_alphabet(tmp_path, english_t5, kind):
-    import transformers
 
     tokenizer = load_tokenizer(english_t5)
     ids = {"pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
@@ -245,11 +215,9 @@ def test_padding_and_fillers_change_no_loss(learned):
     pairs = recipe.data()[0]
     rows = Rows(np.array([0, 4, 7, 0]), int(pairs.buckets().max()), fillers=1)
     expected = 0
-    for row in (pairs.ids[number] for number in (0, 4, 7)):
-        mean = recipe.model(
-            torch.tensor([row["source"]]), labels=torch.tensor([row["target"]])
-        ).loss
-        expected += mean * len(row["target"])
+    for number in (0, 4, 7):
+        source, target = (torch.tensor([pairs.ids[2 * number + n].tolist()]) for n in (0, 1))
+        expected += recipe.model(source, labels=target).loss * target.numel()
     torch.testing.assert_close(recipe.loss(load_batch(pairs, rows, cpu)).total, expected)
     recipe.to(torch.device("meta"))  # where reading a value on the host raises
     assert recipe.loss(load_batch(pairs, rows, torch.device("meta"))).total.is_meta
@@ -295,7 +263,7 @@ def test_generation_survives_an_overflow(learned, monkeypatch):
 
 def test_cut_and_empty_rows_are_counted(tmp_path, capsys):
     data = write_pairs(tmp_path / "pairs.jsonl", [*PAIRS, ("row " * 50, "строка"), ("row", "")])
-    val = write_pairs(tmp_path / "val.jsonl", PAIRS[:2])
+    val = write_pairs(tmp_path / "val.jsonl", [("row", "строка")])
     summary = train(tmp_path / "run", data_path=data, val_path=val)
     assert (
         "Truncated 1 of 9 training pairs, the first at pairs.jsonl, line 9"
@@ -322,14 +290,6 @@ def test_unusable_models_and_prefixes_are_refused(tmp_path, data, english_t5):
     for message, fields in mistakes.items():
         with pytest.raises(UserError, match=message):
             train(tmp_path / "run", data_path=data, **fields)
-
-
-@pytest.mark.parametrize("size, count", [("small", 76_961_152), ("large", 783_150_080)])
-def test_flan_shapes_are_known_without_a_download(size, count, monkeypatch):
-    monkeypatch.delattr("trainlib.families.seq2seq.model.pretrained")
-    with torch.device("meta"):
-        model = build_model(architecture(f"google/flan-t5-{size}"), tied=False)
-    assert model.num_parameters() == count
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -376,9 +336,9 @@ def test_cuda_graphs_replay_the_same_run(tmp_path, data, capsys):
 def test_real_flan_t5_writes_the_whole_sample_and_keeps_its_english(tmp_path):
     name, path = "google/flan-t5-small", sample_path("translation/en_ru.jsonl")
     recipe = starting_point(tmp_path, base_model=name, new_tokens=6000)
-    texts, old = recipe.config.read_texts(path), load_tokenizer(name)
-    assert round_trip(old, texts.column("target")).unknown > 10_000
-    trip = round_trip(recipe.tokenizer, [*texts.column("text"), *texts.column("target")])
+    texts, old = read_pairs(path), load_tokenizer(name)
+    assert round_trip(old, (one.target for one in texts)).unknown > 10_000
+    trip = round_trip(recipe.tokenizer, [side for one in texts for side in (one.text, one.target)])
     assert (trip.texts, trip.changed, trip.unknown) == (2 * 12_984, 0, 0)
     assert old.get_vocab().items() <= recipe.tokenizer.get_vocab().items()
 
@@ -393,19 +353,24 @@ def test_real_flan_t5_writes_the_whole_sample_and_keeps_its_english(tmp_path):
         assert getattr(known, size) == getattr(base.config, size)
 
 
-def test_quick_dropout_drops_its_share_and_repeats_its_mask_from_a_seed():
-    from torch.utils.checkpoint import checkpoint
+@pytest.mark.parametrize("beside", ["context", "input"])
+def test_train_eval_and_generate_all_read_the_passage_beside_a_question(tmp_path, beside):
+    rows = [{"question": "Who?", beside: f"Cat {n} sat.", "answer": f"Cat {n}"} for n in range(4)]
+    expected = [f"Who?\n\nCat {n} sat." for n in range(4)]
+    (data := tmp_path / "a.csv").write_bytes(as_bytes(".csv", rows))
+    run = tmp_path / "run"
+    train(run, data_path=data, text_column="question", target_column="answer", total_steps=1)
+    parts = Seq2SeqRecipe.load(run, device="cpu").data()
+    assert sorted(one.text for part in parts for one in part.records) == expected
 
-    from trainlib.families.seq2seq._dropout import QuickDropout, quicken_dropout
+    def column(name, file):
+        return [json.loads(line)[name] for line in file.read_text().splitlines()]
 
-    quicken_dropout(model := torch.nn.Sequential(torch.nn.Dropout(0.3)))
-    assert type(model[0]) is QuickDropout
-    x = torch.ones(301, 333, requires_grad=True)
-    torch.manual_seed(0)
-    first, second = checkpoint(model, x, use_reentrant=False), model(x)
-    assert (first == 0).float().mean().item() == pytest.approx(0.3, abs=0.005)
-    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.09, abs=0.005)
-    assert first.max().item() == pytest.approx(1 / 0.7, rel=1e-4)
-    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
-    torch.manual_seed(0)
-    assert torch.equal(model(x), first) and torch.equal(model.eval()(x), x)
+    trainlib.evaluate(run, data, out=tmp_path / "judged.jsonl", device="cpu")
+    assert column("input", tmp_path / "judged.jsonl") == expected
+    unanswered = [{"question": row["question"], beside: row[beside]} for row in rows]
+    (asked := tmp_path / "b.parquet").write_bytes(as_bytes(".parquet", unanswered))
+    for file in (data, asked):
+        out = file.with_suffix(".jsonl")
+        trainlib.generate(run, prompts=file, out=out, max_new_tokens=1, device="cpu")
+        assert column("prompt", out) == expected

@@ -8,11 +8,12 @@ import sentencepiece
 import small
 import transformers
 from small import generate, train
+from text_pairs import read_pairs
 
 from trainlib.core.errors import UserError
 from trainlib.core.files import read_json
 from trainlib.data.tokenizers import load_tokenizer
-from trainlib.families.seq2seq.pairs import PairFormat, Pairs, read_pairs
+from trainlib.families.seq2seq.pairs import PairFormat, Pairs
 from trainlib.recipes.catalog import find_recipe
 
 
@@ -67,12 +68,12 @@ def test_marian_trains_and_its_export_still_never_writes_padding(data, tmp_path)
 
 def test_cached_labels_follow_the_target_language(data, tmp_path):
     pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz"]
-    vocabulary, texts = {piece: n for n, piece in enumerate(pieces)}, read_pairs(data, tmp_path)
+    vocabulary, texts = {piece: n for n, piece in enumerate(pieces)}, read_pairs(data)
     for language in ("fra_Latn", "deu_Latn"):
         made = transformers.NllbTokenizer(vocab=vocabulary, merges=[], tgt_lang=language)
         made.save_pretrained(tmp_path / "base")
         tokenizer = load_tokenizer(tmp_path / "base")
-        first, *_ = Pairs(texts, tokenizer, PairFormat(), tmp_path).ids[0]["target"]
+        first, *_ = Pairs(texts, tokenizer, PairFormat(), tmp_path).ids[1].tolist()
         assert tokenizer.convert_ids_to_tokens(first) == language
 
 

@@ -6,7 +6,6 @@ __all__ = ['GPTConfig', 'GPTRecipe']
 # %% ../../nbs/lib/recipes/gpt.ipynb #ba6283c0
 import math
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,7 +16,6 @@ from torch import nn
 from ..core.config import LENGTH, Share, option
 from ..core.errors import UserError, notice
 from ..core.files import read_json, write_json
-from ..core.hardware import pick_device
 from ..core.losses import IGNORE, Loss
 from ..core.optimizers import Updater
 from ..core.presets import epochs_within
@@ -33,7 +31,8 @@ from ..data.tokenizers import Tokenizer, load_tokenizer, rows_needed
 from ..families.gpt.model import GPT, GPTShape, HeadLoss, balance, revive, stepper
 from ..families.gpt.qwen import load_into, save_gpt, shape_of
 from ..models.experts import MixtureOfExperts
-from .text import TextConfig, TextRecipe, Writer
+from ..models.sampling import Stepper
+from .text import TextConfig, TextRecipe
 
 # %% ../../nbs/lib/recipes/gpt.ipynb #51692f1a
 _QUICK = {"optimizer": "muon", "schedule": "linear", "warmup_steps": 40, "export_weights": "best"}
@@ -188,15 +187,12 @@ def _sizes_for(config: GPTConfig) -> dict[str, int]:
     return sizes | {"experts_per_token": chosen, "ffn_dim": hidden}
 
 # %% ../../nbs/lib/recipes/gpt.ipynb #31b07f4b
-def _writer_of(model: GPT, tokenizer: Tokenizer) -> Writer:
-    return Writer(partial(stepper, model), tokenizer, model.shape.max_seq_len, takes_padding=True)
-
-
 class GPTRecipe(TextRecipe[GPTConfig]):
     """Train a mixture-of-experts GPT on text, rows of text, or a .bin of token ids."""
 
     model: GPT
     config_class = GPTConfig
+    takes_padding = True
     description = "A language model that continues text, with its tokenizer, in Qwen3's format."
     loading_code = """
         from transformers import pipeline
@@ -305,14 +301,8 @@ class GPTRecipe(TextRecipe[GPTConfig]):
             return values | dict.fromkeys(["balance_weight", "revive_every", "revive_below"])
         return values if self.config.revive_every else values | {"revive_below": None}
 
-    def writer(self) -> Writer:
-        return _writer_of(self.model, self.tokenizer)
-
-    @classmethod
-    def open(cls, export: Path, device: str) -> Writer:
-        model = GPT(shape_of(export)).eval()
-        load_into(model, export)
-        return _writer_of(model.to(pick_device(device)), load_tokenizer(export))
+    def stepper(self) -> Stepper:
+        return stepper(self.model)
 
     def load_export(self) -> None:
         load_into(self.model, self.assets)

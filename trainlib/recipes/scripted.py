@@ -39,8 +39,9 @@ from trainlib.families.scripted.model_files import (
     save_with_code,
     suffix_for,
 )
+from ..models.sampling import Stepper
 from .base import TextOptions
-from .text import TextConfig, TextRecipe, Writer
+from .text import TextConfig, TextRecipe
 
 # %% ../../nbs/lib/recipes/scripted.ipynb #58f98915
 _DISTILGPT2 = {
@@ -185,20 +186,6 @@ def _make_file(config: ScriptedConfig, assets: Path) -> Path:
         model = PortableGPT(gpt2_shape(base) if base else PortableShape(*sizes), config.dropout)
     return save_with_code(model, assets / "model", config.file_format)
 
-# %% ../../nbs/lib/recipes/scripted.ipynb #664bd5a1
-def _writer(model: ModelFile, tokenizer: Tokenizer, facts: dict[str, Any]) -> Writer:
-    length = facts["max_seq_len"]
-
-    def next_logits(ids: Tensor, kept: list[int]) -> Tensor:
-        window = ids[:, -length:].to(model.device)
-        filled = window if facts["takes_shorter"] else F.pad(window, (0, length - window.size(1)))
-        rows = max(2**24 // (filled.size(1) * facts["vocab_size"]), 1)  # it scores every position
-        return torch.cat(
-            [model(some)[:, window.size(1) - 1].clone() for some in filled.split(rows)]
-        )
-
-    return Writer(lambda: next_logits, tokenizer, length)
-
 # %% ../../nbs/lib/recipes/scripted.ipynb #58406ffb
 _LOADING_CODE = """\
 import torch
@@ -245,9 +232,9 @@ class ScriptedRecipe(TextRecipe[ScriptedConfig]):
         self.facts = facts = read_json(assets / "model.json")
         self.tokenizer = load_tokenizer(assets)
         self.model = ModelFile(assets / facts["file"], pick_device(config.device))
-        self.window = config.max_seq_len
+        self.window = facts["max_seq_len"]
         self.token_loss = _TokenLoss()
-        filled = f"torch.nn.functional.pad(ids, (0, {facts['max_seq_len']} - ids.size(1)))"
+        filled = f"torch.nn.functional.pad(ids, (0, {self.window} - ids.size(1)))"
         self.loading_code = _LOADING_CODE.format(
             opened=_OPENED[facts["file"]], inputs="ids" if facts["takes_shorter"] else filled
         )
@@ -301,14 +288,18 @@ class ScriptedRecipe(TextRecipe[ScriptedConfig]):
             unused if self.config.base() else [*unused, "base_model"]
         )
 
-    def writer(self) -> Writer:
-        return _writer(self.model, self.tokenizer, self.facts)
+    def stepper(self) -> Stepper:
+        def next_logits(ids: Tensor, kept: list[int]) -> Tensor:
+            ids = ids[:, -self.window :].to(self.model.device)
+            last = ids.size(1) - 1
+            if not self.facts["takes_shorter"]:
+                ids = F.pad(ids, (0, self.window - ids.size(1)))
+            rows = (
+                2**24 // (ids.size(1) * self.facts["vocab_size"]) or 1
+            )  # it scores every position
+            return torch.cat([self.model(some)[:, last].clone() for some in ids.split(rows)])
 
-    @classmethod
-    def open(cls, export: Path, device: str) -> Writer:
-        facts = read_json(export / "model.json")
-        model = ModelFile(export / facts["file"], pick_device(device))
-        return _writer(model, load_tokenizer(export), facts)
+        return next_logits
 
     def load_export(self) -> None:
         """Nothing is left to load: the file brings its weights."""

@@ -207,9 +207,7 @@ def _targets(records: Records) -> Iterator[str]:
 
 
 def _sides(*parts: Records) -> Iterator[str]:
-    for part in parts:
-        yield from _texts(part)
-        yield from _targets(part)
+    return (side for one in chain(*parts) for side in (one.text, one.target))
 
 
 def _tokenizer_for(config: Seq2SeqConfig, parts: Parts) -> Tokenizer:

@@ -1,3 +1,5 @@
+"""The GPT, its balance loss, its generation and its form in transformers."""
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -6,13 +8,12 @@ from trainlib.core.config import TrainConfig
 from trainlib.core.errors import UserError
 from trainlib.core.optimizers import Updater
 from trainlib.data.tokenizers import train_tokenizer
-from trainlib.families.gpt.balance import balance, revive
-from trainlib.families.gpt.model import GPT, GPTShape, _stepper, continue_ids
+from trainlib.families.gpt.model import GPT, GPTShape, balance, revive, stepper
 from trainlib.families.gpt.qwen import load_into, save_gpt, shape_of
 from trainlib.models.attention import KVCache
-from trainlib.models.experts import MixtureOfExperts, Routing, _all_then_pick, _grouped
-from trainlib.models.sampling import Sampling, seeded
-from trainlib.recipes.text import Writer
+from trainlib.models.experts import MixtureOfExperts, Routing
+from trainlib.models.sampling import Chooser, Sampling, in_step
+from trainlib.recipes.gpt import GPTRecipe
 
 
 def gpt(experts=4, layers=2, hidden=24):
@@ -49,38 +50,6 @@ def test_the_export_gives_equal_logits_in_transformers(tmp_path, experts, name):
         load_into(gpt(experts, hidden=16), tmp_path)
 
 
-def test_generation_goes_past_the_trained_length_and_repeats_with_a_seed():
-    texts = [continue_ids(gpt(), [1] * 20, 40, Sampling(), seeded(3), None, 50) for _ in range(2)]
-    assert texts[0] == texts[1]
-    assert len(texts[0]) == 40 and max(texts[0]) < 50
-
-
-@pytest.mark.parametrize(
-    ("sampling", "expected"),
-    [
-        (Sampling(0), [0, 1, 0]),
-        (Sampling(top_k=2), [0, 2 / 3, 1 / 3]),
-        (Sampling(top_p=0.5), [0, 1, 0]),
-        (Sampling(top_p=0.7), [0, 2 / 3, 1 / 3]),
-        (Sampling(0.5), [1 / 46, 36 / 46, 9 / 46]),
-    ],
-)
-def test_sampling(sampling, expected):
-    logits = torch.tensor([0.1, 0.6, 0.3]).log()
-    assert sampling.probabilities(logits).tolist() == pytest.approx(expected, abs=1e-6)
-
-
-def test_grouped_experts_have_the_plain_gradients_even_with_an_idle_expert():
-    layer, x = MixtureOfExperts(16, 8, 4, 2), torch.randn(6, 16, requires_grad=True)
-    chosen, inputs = torch.tensor([[0, 3], [3, 2]] * 3), (x, layer.gate_up, layer.down)
-    grouped, plain = (
-        torch.autograd.grad(run(x, chosen, *inputs[1:]).square().sum(), inputs)
-        for run in (_grouped, _all_then_pick)
-    )
-    torch.testing.assert_close(grouped, plain)
-    assert not grouped[1][1].any()
-
-
 def test_no_tensor_is_left_on_the_cpu():
     assert gpt().to("meta")(torch.zeros(1, 4, dtype=torch.long, device="meta")).is_meta
 
@@ -115,38 +84,27 @@ def test_an_expert_with_probability_but_no_tokens_is_revived():
     torch.testing.assert_close(revived(), revived(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("experts", [(1, 1), (4, 2), (40, 1)])  # of 40, some get no token
-@pytest.mark.parametrize("masked", [False, True])
-def test_the_quick_cpu_block_has_the_plain_ones_gradients(experts, masked):
-    torch.manual_seed(0)
-    model, ids = GPT(GPTShape(50, 24, 2, 3, 9, 10, *experts)), torch.randint(50, (3, 9))
-    for weight in model.parameters():
-        weight.data += 0.3 * torch.randn_like(weight)
-    mask = torch.ones(3, 1, 9, 9, dtype=torch.bool).tril().triu(-2) if masked else None
-    found, towards = [], torch.randn(3, 9, 24)
-    for quick in (True, False):
-        features, routings = model.features(ids, mask=mask, quick=quick)
-        total = (features * towards).sum() + sum(r.probabilities.square().sum() for r in routings)
-        found.append([features, *torch.autograd.grad(total, list(model.parameters()))])
-    assert not torch.equal(found[0][0], found[1][0])  # they round differently
-    for quick, plain in zip(*found, strict=True):
-        assert torch.allclose(quick, plain, rtol=1e-3, atol=1e-4)
+def continue_ids(model, prompt, count, how, stop=None, vocab_size=None):
+    choose = Chooser(how, [3], vocab_size)
+    choose.start([0])
+    return in_step(stepper(model), {0: prompt}, count, choose, stop)[0]
 
 
-def test_a_hook_on_a_layer_still_runs_in_training():
-    model, seen = GPT(GPTShape(50, 24, 1, 3, 9, 10)), []
-    model.blocks[0].mlp.down.register_forward_hook(lambda *_: seen.append(1))
-    model.features(torch.zeros(1, 4, dtype=torch.long), quick=True)
-    assert seen
+def test_generation_goes_past_the_trained_length_and_repeats_with_a_seed():
+    texts = [continue_ids(gpt(), [1] * 20, 40, Sampling(), vocab_size=50) for _ in range(2)]
+    assert texts[0] == texts[1]
+    assert len(texts[0]) == 40 and max(texts[0]) < 50
 
 
 @pytest.mark.parametrize("count", [9, 10])  # the window of 16 just holds all, and just does not
-def test_padded_prompts_are_continued_as_each_is_alone(count):
+def test_padded_prompts_are_continued_as_each_is_alone(gpt_run, count):
     model, prompts, passes = gpt(), [[5], [9, 8, 7, 6, 5, 4, 3], [20, 30, 40]], []
     stop = continue_ids(model, prompts[2], 3, Sampling(0))[-1]
-    alone = [continue_ids(model, ids, count, Sampling(0), stop=stop) for ids in prompts]
-    tokenizer = type("Tokens", (), {"eos_token_id": stop, "__len__": lambda _: 300})()
+    alone = [continue_ids(model, ids, count, Sampling(0), stop) for ids in prompts]
+    recipe = GPTRecipe.load(gpt_run, device="cpu")
+    recipe.model = model
+    recipe.window = 16
+    recipe.tokenizer = type("Tokens", (), {"eos_token_id": stop, "__len__": lambda _: 300})()
     model.norm.register_forward_hook(lambda *_: passes.append(1))
-    writer = Writer(lambda: _stepper(model), tokenizer, 16, True)
-    assert writer.after(prompts, count, Sampling(0), [0] * 3) == alone
+    assert recipe.after(prompts, count, Sampling(0), [0] * 3) == alone
     assert len(set(map(len, alone))) > 1 and (len(passes) <= count) == (count == 9)

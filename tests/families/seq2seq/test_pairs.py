@@ -1,18 +1,23 @@
-"""Reading pairs of texts, and extending a tokenizer to write them."""
+"""Reading pairs of texts, and making batches of them."""
+
+import json
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+import small
+from tables import as_bytes
+from text_pairs import read_pairs
 
 from trainlib.core.errors import UserError
 from trainlib.core.losses import IGNORE
 from trainlib.core.samplers import BucketSampler
-from trainlib.data.files import sample_path
-from trainlib.data.tokenizers import train_tokenizer
-from trainlib.families.seq2seq.pairs import PairFormat, Pairs, read_pairs
-from trainlib.families.seq2seq.vocabulary import extend_tokenizer, round_trip, train_unigram
+from trainlib.families.seq2seq.pairs import PairFormat, Pairs
+from trainlib.families.seq2seq.vocabulary import train_unigram
+from trainlib.recipes.seq2seq import Seq2SeqRecipe
 
 ENGLISH = ["delete the row", "insert a new table", "select the sheet"] * 2
+
+
 FILES = {
     "a.jsonl": '{"text": "007", "target": "None"}\n{"target": 1.50, "text": "2024-03-01"}\n',
     "a.csv": "text,target\n007,None\n2024-03-01,1.50\n",
@@ -29,30 +34,30 @@ def tokenizer():
 
 def read(folder, name, content, **options):
     (folder / name).write_bytes(content.encode())
-    return read_pairs(folder / name, folder / "cache", **options)
+    return read_pairs(folder / name, **options)
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_cell_stays_text(tmp_path, name):
     texts = read(tmp_path, name, FILES[name])
-    assert list(texts.column("text")) == ["007", "2024-03-01"]
-    assert list(texts.column("target")) == ["None", "1.50"]
+    assert [one.text for one in texts] == ["007", "2024-03-01"]
+    assert [one.target for one in texts] == ["None", "1.50"]
 
 
 def test_columns_may_have_other_names_and_a_changed_file_is_read_again(tmp_path, capsys):
-    first = read(tmp_path, "a.csv", "en,ru\nrow,строка\n", columns=("ru", "en"))
-    second = read(tmp_path, "a.csv", "en,ru\nrow,ряд\n", columns=("ru", "en"))
-    assert [*first.column("text"), *second.column("text")] == ["строка", "ряд"]
+    first = read(tmp_path, "a.csv", "en,ru\nrow,строка\n", text_column="ru", target_column="en")
+    second = read(tmp_path, "a.csv", "en,ru\nrow,ряд\n", text_column="ru", target_column="en")
+    assert [one.text for one in (*first, *second)] == ["строка", "ряд"]
     assert first.fingerprint != second.fingerprint
-    assert second.table.cache_files  # mapped from disk
+    assert isinstance(second.store.flat, np.memmap)
     assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     "name, content, message",
     [
-        ("a.jsonl", "", "no row with both"),
-        ("a.csv", "text,target\nrow,\n", "no row with both"),
+        ("a.jsonl", "", "a.jsonl is empty"),
+        ("a.csv", "text,target\nrow,\n", "Nothing in .* can be used.*line 2: no target"),
         ("a.csv", "source,target\nrow,ряд\n", "columns text, target"),
         ("a.jsonl", '{"text": "a", "target": "b"}\n{"text": "a"', "a.jsonl, line 2"),
     ],
@@ -67,12 +72,12 @@ def test_a_huge_line_and_another_encoding_are_refused(tmp_path):
         read(tmp_path, "a.csv", "text,target\n" + "a" * 2_000_000)
     (tmp_path / "a.csv").write_text("text,target\nrow,ряд\n", encoding="cp1251")
     with pytest.raises(UserError, match=r"a\.csv, line 2: this is not UTF-8"):
-        read_pairs(tmp_path / "a.csv", tmp_path / "cache")
+        read_pairs(tmp_path / "a.csv")
 
 
 def test_a_folder_with_no_rows_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"has no \.jsonl.*It is empty"):
-        read_pairs(tmp_path, tmp_path / "cache")
+        read_pairs(tmp_path)
 
 
 def test_shapes_depend_on_the_bucket_alone_and_grow_with_it(tmp_path, tokenizer):
@@ -92,65 +97,104 @@ def test_shapes_depend_on_the_bucket_alone_and_grow_with_it(tmp_path, tokenizer)
     assert pairs.truncated.tolist() == list(range(29, 40))
 
 
+def write(file, content):
+    file.parent.mkdir(exist_ok=True)
+    file.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return file
+
+
+PAIRS = [(f"Go {n}.", f"Va {n} !") for n in range(20)]
+
+
+NESTED = [{"translation": {"en": a, "fr": b}} for a, b in PAIRS]
+
+
+TSV = "".join(f"{a}\t{b}\n" for a, b in PAIRS)
+
+
+BY_NAME = {"text_column": "translation.en", "target_column": "translation.fr"}
+
+
+def pairs(path, **fields):
+    return sorted((one.text, one.target) for one in read_pairs(path, **fields))
+
+
 @pytest.mark.parametrize(
-    "text",
+    ("name", "content", "fields"),
     [
-        "3.14, кто-то {a}\nи всё",
-        "Καλημέρα κόσμε",
-        "删除这一行",
-        "مرحبا",
-        "Mātra 🙂",
-        "a </s> <pad>",
+        ("a.parquet", as_bytes(".parquet", NESTED), BY_NAME),
+        ("a.json", as_bytes(".json", NESTED), BY_NAME),
+        ("a.txt", TSV, {}),
+        ("a.csv", TSV.replace("\t", ","), {}),
+        ("a.tsv", TSV.replace("\n", "\tCC-BY\n"), {"text_column": 1, "target_column": 2}),
+    ],
+    ids=["parquet", "json", "no header", "commas", "numbers"],
+)
+def test_pairs_in_any_layout(tmp_path, name, content, fields):
+    assert pairs(write(tmp_path / name, content), **fields) == sorted(PAIRS)
+
+
+def test_a_first_row_that_may_be_a_header_is_not_guessed_at(tmp_path):
+    with pytest.raises(UserError, match=r"first line is 'en\\tfr'.*as 1 and 2"):
+        pairs(write(tmp_path / "a.tsv", "en\tfr\n" + TSV))
+
+
+def test_two_files_are_aligned_by_line(tmp_path):
+    texts, targets = (["", *side] for side in zip(*PAIRS, strict=True))
+    source, target = (
+        write(tmp_path / "a.en", "\n".join(texts)),
+        write(tmp_path / "a.fr", "\n".join(targets) + "\n\n"),
+    )
+    assert pairs(source, target_path=target) == sorted(PAIRS)
+    summary = small.train("seq2seq", tmp_path / "run", data_path=source, target_path=target)
+    assert (summary["examples_used"], summary["examples_skipped"]) == (19, 1)
+    with pytest.raises(UserError, match=r"a.en, line 21: .*a.fr has already ended"):
+        pairs(source, target_path=write(target, "\n".join(targets[1:])))
+
+
+def test_a_nan_target_is_skipped_and_folded_lines_are_reported(tmp_path, capsys):
+    rows = [
+        {"text": a, "target": b}
+        for a, b in [*PAIRS, ("list", "- tea\n- jam"), ("gap", float("nan"))]
+    ]
+    write(tmp_path / "data/0.jsonl", as_bytes(".jsonl", rows[:10]))
+    write(tmp_path / "data/1.jsonl", as_bytes(".jsonl", rows[10:]))
+    small.train(
+        "seq2seq",
+        tmp_path / "run",
+        data_path=tmp_path / "data",
+        val_path=write(tmp_path / "val.csv", "text,target\nHi.,Salut."),
+        extend_vocabulary=False,
+    )
+    assert (tmp_path / "run/skipped.txt").read_text() == "1.jsonl, line 12: no target\n"
+    assert "1.jsonl, line 11 has a line break" in capsys.readouterr().out
+
+
+def test_a_second_pair_of_files_is_held_out_and_serves_no_other_file(tmp_path):
+    fields = {
+        "data_path": write(tmp_path / "a.en", "Go.\nHi."),
+        "target_path": write(tmp_path / "a.fr", "Va !\nSalut."),
+        "val_path": write(tmp_path / "b.en", "Run!"),
+        "val_target_path": write(tmp_path / "b.fr", "Cours !"),
+    }
+    small.train("seq2seq", tmp_path / "run", total_steps=1, **fields)
+    recipe = Seq2SeqRecipe.load(tmp_path / "run", device="cpu")
+    assert [(one.text, one.target) for one in recipe.to_judge(None)[0]] == [("Run!", "Cours !")]
+    other = write(tmp_path / "c.csv", "text,target\nWow!,Ça alors !")
+    assert [one.target for one in recipe.to_judge(other)[0]] == ["Ça alors !"]
+    with pytest.raises(UserError, match="val_target_path needs a val_path"):
+        pairs(other, val_target_path=fields["val_target_path"])
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "text"),
+    [
+        ({"text": "a", "input": "b", "Context": "c", "target": "d"}, {}, "a\n\nb\n\nc"),
+        ({"text": "a", "context": None, "target": "d"}, {}, "a"),
+        ({"context": "a", "target": "d"}, {"text_column": "context"}, "a"),
+        ({"text": "a", "context": "d"}, {"target_column": "context"}, "a"),
+        ({"input": {"en": "a"}, "target": "d"}, {"text_column": "input.en"}, "a"),
     ],
 )
-def test_any_alphabet_makes_the_round_trip(tokenizer, text):
-    assert round_trip(tokenizer, [text]).changed == 1
-    extended = extend_tokenizer(tokenizer, [*ENGLISH, text, text])
-    trip = round_trip(extended, [*ENGLISH, text])
-    assert (trip.changed, trip.unknown) == (0, 0)
-    assert tokenizer.get_vocab().items() < extended.get_vocab().items()
-    assert extended(ENGLISH).input_ids == tokenizer(ENGLISH).input_ids
-    [ids], _ = PairFormat().targets(extended, [text])
-    assert ids.index(extended.eos_token_id) == len(ids) - 1
-
-
-def test_held_out_text_gives_characters_but_no_word_pieces(tokenizer):
-    extended = extend_tokenizer(tokenizer, ["строка"] * 5, also=["ёжик"] * 5)
-    assert extended.tokenize("строка") == ["▁строка"]
-    assert extended.tokenize("ёжик") == ["▁", *"ёжик"]
-    assert round_trip(extended, ["СТРОКА"]).changed == 0
-
-
-def test_extension_is_repeatable_and_covers_the_sample(tmp_path, tokenizer):
-    texts = read_pairs(sample_path("translation/en_ru.jsonl"), tmp_path)
-    targets = list(texts.column("target"))
-    first, second = (extend_tokenizer(tokenizer, targets, 1000) for _ in range(2))
-    assert first.backend_tokenizer.to_str() == second.backend_tokenizer.to_str()
-    assert round_trip(first, targets).changed == 0
-
-
-def test_a_tokenizer_that_lacks_nothing_is_left_alone(tokenizer):
-    from transformers import ByT5Tokenizer
-
-    assert extend_tokenizer(tokenizer, ["select a row"]) is tokenizer
-    for bytewise in (train_tokenizer(ENGLISH, 300), ByT5Tokenizer()):
-        assert extend_tokenizer(bytewise, ["строка"]) is bytewise
-        assert round_trip(bytewise, ["строка"]).changed == 0
-
-
-@pytest.mark.parametrize("kind", ["BPE", "WordPiece"])
-def test_other_kinds_of_tokenizer_get_the_missing_characters(kind):
-    from transformers import PreTrainedTokenizerFast
-
-    vocabulary = {"<unk>": 0, "▁": 1, "a": 2, "##a": 3}
-    if kind == "BPE":
-        backend = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    else:
-        backend = Tokenizer(models.WordPiece(vocabulary, unk_token="<unk>"))
-        backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        backend.decoder = decoders.WordPiece()
-    old = PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>", pad_token="<pad>")
-    extended = extend_tokenizer(old, ["aa ряд"])
-    assert round_trip(extended, ["aa ряд"]).changed == 0
-    assert old.get_vocab().items() < extended.get_vocab().items()
+def test_a_passage_follows_the_text_unless_it_is_a_side_itself(tmp_path, row, columns, text):
+    assert pairs(write(tmp_path / "a.jsonl", json.dumps(row)), **columns) == [(text, "d")]

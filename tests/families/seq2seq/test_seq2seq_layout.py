@@ -5,7 +5,7 @@ import random
 import pytest
 import small
 import transformers
-from test_seq2seq import write_pairs
+from text_pairs import write_pairs
 
 import trainlib
 from trainlib.core.errors import UserError
