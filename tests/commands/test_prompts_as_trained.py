@@ -75,6 +75,7 @@ def test_chat_needs_no_replies_and_plain_lines_stay_whole(trained, tmp_path, ask
     assert ask("a.jsonl", [{"messages": talk("Hi")}]) == ask("a.txt", "Hi")
     assert ask("a.jsonl", [{"prompt": "Hi"}], system="No.") == ask("a.txt", "Hi", system="No.")
     assert ask("a.csv", [{"mine": "Hi"}], text_column="mine") == ask("a.csv", [{"text": "Hi"}])
+    assert ask("a.txt", "Hi", system="")[0].startswith("<|system|><|end|>")
     assert "ls | wc" in ask("a.txt", "Explain ls | wc\nHello\n")[0]
     with pytest.raises(UserError, match="line 1: history"):
         ask("a.jsonl", [ALPACA | {"history": 5}])

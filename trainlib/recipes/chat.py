@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -193,6 +193,9 @@ class ChatOptions(TextOptions):
     system: str | None = option(None, "the system message, for a prompt that has none")
 
 
+_GREEDY = Sampling(temperature=0)  # always the likeliest token
+
+
 @dataclass(frozen=True)
 class Replier:
     """A loaded chat model."""
@@ -200,23 +203,26 @@ class Replier:
     model: Model
     format: ChatFormat
 
-    def replies(self, prompts: Sequence[list[int]], count: int, choose: Chooser) -> list[str]:
-        return list(
-            map(self.format.words, causal.continue_prompts(self.model, prompts, count, choose))
-        )
+    def replies(
+        self,
+        prompts: Sequence[list[int]],
+        count: int,
+        how: Sampling = _GREEDY,
+        seeds: Sequence[int | None] = (),
+    ) -> list[str]:
+        choose = Chooser(how, seeds or [None] * len(prompts), len(self.format.tokenizer))
+        written = causal.continue_prompts(self.model, prompts, count, choose)
+        return list(map(self.format.words, written))
 
     def __call__(self, prompts: Sequence[Prompt], options: ChatOptions) -> list[str]:
         asked = []
-        for prompt in prompts:
-            question = user_message(prompt.text)
-            talk = prompt.target or {"messages": [question], "tools": None}
-            asked.append(
-                self.format.encode(with_system(talk["messages"], options.system), talk["tools"])
-            )
-        choose = Chooser(
-            options.sampling, [one.seed for one in prompts], len(self.format.tokenizer)
-        )
-        return self.replies(asked, options.max_new_tokens, choose)
+        for text, _, target in prompts:
+            question = user_message(text)  # which refuses an empty one, also in a file
+            talk = target or {"messages": [question], "tools": None}
+            messages = with_system(talk["messages"], options.system)
+            asked.append(self.format.encode(messages, talk["tools"]))
+        seeds = [prompt.seed for prompt in prompts]
+        return self.replies(asked, options.max_new_tokens, options.sampling, seeds)
 
     def chat(self, options: ChatOptions) -> Conversation:
         choose = Chooser(options.sampling, [options.seed], len(self.format.tokenizer))
@@ -257,21 +263,19 @@ def _shape_and_format(config: ChatConfig, parts: Parts) -> tuple["PreTrainedConf
     if names := config.pretrained_names():
         shape = causal.causal_config(*names)
     else:
-        sizes = (
-            _TINY_SHAPE if config.preset == "smoke" and not config.base_model else _DEFAULT_SHAPE
-        )
+        is_tiny = config.preset == "smoke" and not config.base_model
+        sizes = _TINY_SHAPE if is_tiny else _DEFAULT_SHAPE
         shape = AutoConfig.for_model("llama", tie_word_embeddings=True, **sizes)
     if config.from_config:
-        texts = (m["content"] for record in parts.train.store for m in record.target["messages"])
+        rows = parts.train.store  # also those that are held out
+        texts = (m["content"] for n in range(len(rows)) for m in rows[n].target["messages"])
         tokenizer = train_tokenizer(texts, shape.get_text_config().vocab_size)
     else:
         tokenizer = load_tokenizer(*names)
     chat = ChatFormat(tokenizer)
     for record in chain(parts.train, parts.held):
-        messages = record.target["messages"]
-        if record.target["tools"] or any(
-            "tool_calls" in m or m["role"] == "tool" for m in messages
-        ):
+        uses = ("tool_calls" in m or m["role"] == "tool" for m in record.target["messages"])
+        if record.target["tools"] or any(uses):
             teach_tools(tokenizer)
             return shape, ChatFormat(tokenizer)
     return shape, chat
@@ -292,9 +296,8 @@ def _limit(config: ChatConfig, shape: "PreTrainedConfig") -> int:
 def _examples(
     config: ChatConfig, records: Records, chat: ChatFormat, limit: int, training: bool
 ) -> Conversations | Packs:
-    talks = Conversations(
-        records, chat, limit, config.cache, config.max_examples if training else None
-    )
+    most = config.max_examples if training else None
+    talks = Conversations(records, chat, limit, config.cache, most)
     if not (training and config.packing):
         return talks
     return Packs(talks, min(config.max_seq_len or max(1024, talks.lengths.max() + 1), limit))
@@ -388,8 +391,9 @@ class ChatRecipe(Recipe[ChatConfig]):
     @classmethod
     def show(cls, config: ChatConfig, parts: Parts, media: Path) -> Survey:
         shape, chat = _shape_and_format(config, parts)
-        train = _examples(config, parts.train, chat, _limit(config, shape), True)
-        held = Conversations(parts.held, chat, _limit(config, shape), config.cache)
+        limit = _limit(config, shape)
+        train = _examples(config, parts.train, chat, limit, True)
+        held = Conversations(parts.held, chat, limit, config.cache)
         rows, updates = first_rows(train, config)
         survey = Survey(len(train), len(held), "conversations", updates_per_epoch=updates)
         talks = train.talks if isinstance(train, Packs) else train
@@ -432,7 +436,7 @@ class ChatRecipe(Recipe[ChatConfig]):
                 choices.pop()
         for columns in choices:
             with suppress(UserError if is_text else NoSuchColumns):
-                return list(read_dialogue(path, how, columns, asking=True))
+                return cast("list[Record]", list(read_dialogue(path, how, columns, asking=True)))
         return super().prompts(config, files, column)
 
     def initialize(self) -> None:
@@ -444,10 +448,11 @@ class ChatRecipe(Recipe[ChatConfig]):
         """Nothing is left to load: the export is the base."""
 
     def in_effect(self) -> dict[str, Any]:
-        settled = {"max_seq_len": self.limit, "train_markers": hasattr(self.model, "marker_head")}
+        settled = super().in_effect()
+        settled |= {"max_seq_len": self.limit, "train_markers": hasattr(self.model, "marker_head")}
         if self.config.full_finetune:
             settled |= dict.fromkeys([*vars(self.config.adapter), "targets", "train_markers"])
-        return super().in_effect() | settled
+        return settled
 
     def saved_weights(self) -> dict[str, Tensor]:
         return {name: w for name, w in self.model.named_parameters() if w.requires_grad}
@@ -473,12 +478,8 @@ class ChatRecipe(Recipe[ChatConfig]):
                 return Loss(
                     causal.packed_loss(self.model, inputs, batch["positions"], labels, weight)
                 )
-            if (
-                learns
-                and inputs.is_cpu
-                and inputs.numel() <= 1024
-                and causal.takes_a_mask(self.model)
-            ):
+            is_small = inputs.is_cpu and inputs.numel() <= 1024
+            if learns and is_small and causal.takes_a_mask(self.model):
                 return Loss(causal.one_row_loss(self.model, inputs, labels, weight))
             logits = causal.last_logits(self.model, inputs, labels.size(1), self.config.cuda_graphs)
         total = token_loss(logits, labels, weight)
@@ -491,10 +492,6 @@ class ChatRecipe(Recipe[ChatConfig]):
         perplexity = float((sums["loss"] / sums["count"]).exp())
         return {"val_perplexity": perplexity, "exact_match": float(sums["exact"]) / len(indices)}
 
-    def _greedy(self, prompts: Sequence[list[int]], count: int) -> list[str]:
-        choose = Chooser(Sampling(0), [0] * len(prompts), len(self.chat.tokenizer))
-        return Replier(self.model, self.chat).replies(prompts, count, choose)
-
     def predictions(
         self, records: Records, examples: Conversations, folder: Path
     ) -> Iterator[dict[str, Any]]:
@@ -502,7 +499,7 @@ class ChatRecipe(Recipe[ChatConfig]):
         for start in range(0, len(examples), 256):
             some = range(len(examples))[start : start + 256]
             prompts, wanted = zip(*map(examples.last_exchange, some), strict=True)
-            written = self._greedy(prompts, max(map(len, wanted)) + 16)
+            written = Replier(self.model, self.chat).replies(prompts, max(map(len, wanted)) + 16)
             for n, target, reply in zip(some, wanted, written, strict=True):
                 asked = records[examples.indices[n]].target["messages"][: examples.turns[n]]
                 yield {
@@ -517,7 +514,8 @@ class ChatRecipe(Recipe[ChatConfig]):
         if len(ids) >= causal.positions_of(self.model.config):
             return []
         file = stem.with_suffix(".txt")
-        file.write_text(f"{prompt} | {self._greedy([ids], 24)[0]}", encoding="utf-8")
+        [reply] = Replier(self.model, self.chat).replies([ids], 24)
+        file.write_text(f"{prompt} | {reply}", encoding="utf-8")
         return [file]
 
     def write_export(self, folder: Path) -> None:

@@ -138,7 +138,7 @@ def keep_base(name: str, assets: Path) -> None:
         return
     noted = {"place": str(folder), "contents": _contents(folder)}
     if not folder.exists():  # the Hub's cache names a model's folder after its commit
-        config = Path(try_to_load_from_cache(place, "config.json"))
+        config = Path(str(try_to_load_from_cache(place, "config.json")))
         noted |= {"place": place, "commit": config.parent.name}
     write_json(assets / "base.json", noted)
 

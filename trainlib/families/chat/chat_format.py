@@ -300,7 +300,7 @@ class ChatFormat:
             typed.update(range(start, len(text)))
             text += following
         found = self.tokenizer(text, return_offsets_mapping=True, **_AS_WRITTEN)
-        ids = []
+        ids: list[int] = []
         for token, (start, stop) in zip(found.input_ids, found.offset_mapping, strict=True):
             is_marker = token in self.markers and self.markers[token] in text[start:stop]
             is_typed = is_marker and typed.intersection(range(start, stop))

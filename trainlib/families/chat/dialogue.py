@@ -126,7 +126,7 @@ def user_message(text: str) -> Message:
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
     """With this system message, unless they have their own."""
-    if not (system and messages) or messages[0]["role"] == "system":
+    if system is None or not messages or messages[0]["role"] == "system":
         return messages
     return [{"role": "system", "content": tidy(system)}, *messages]
 
@@ -223,7 +223,7 @@ def _record(row: Row, asking: bool) -> Record | Skip:
             messages.pop()
         if messages and asking and messages[-1]["role"] == "assistant":
             messages.pop()
-        messages = with_system(messages, row.text("system") or row.text("system_prompt"))
+        messages = with_system(messages, row.text("system") or row.text("system_prompt") or None)
         talk = {"messages": messages, "tools": list(_functions(row.get("tools"), row)) or None}
         json.dumps(talk, ensure_ascii=False).encode()  # fails on half an emoji, or a parquet date
     except json.JSONDecodeError as error:
