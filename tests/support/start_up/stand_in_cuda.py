@@ -15,13 +15,16 @@ from types import SimpleNamespace
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from trainlib.core.hardware import import_bitsandbytes
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+RESIZE = aten.resize_.default
+DLPACK_CPU, DLPACK_CUDA = 1, 2
+SEQUENCES, NUMBERS = (list, tuple), (int, float)
 CAPABILITY = tuple(map(int, os.environ.get("STAND_IN_CARD", "8.0").split(".")))
 MEMORY = 40 * 10**9
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
@@ -42,46 +45,75 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def on_card(host):
+def seen_from(device_type, tensor):
     """DLPack carries the memory over, with its device field overwritten."""
-    capsule = torch._C._to_dlpack(host.resolve_conj().resolve_neg())
-    device_type = ctypes.c_int32.from_address(_capsule_pointer(capsule, b"dltensor") + 8)
-    device_type.value = 2  # kDLCUDA
+    capsule = torch._C._to_dlpack(tensor)
+    ctypes.c_int32.from_address(_capsule_pointer(capsule, b"dltensor") + 8).value = device_type
     return torch._C._from_dlpack(capsule)
 
 
+def on_card(host):
+    return seen_from(DLPACK_CUDA, host.resolve_conj().resolve_neg())
+
+
 def on_host(x):
-    """Any argument of an operator, as the CPU kernel needs it."""
-    if isinstance(x, torch.device):
-        return CPU if x.type == "cuda" else x
-    if not (isinstance(x, Tensor) and x.is_cuda):
+    if not x.is_cuda:
         return x
     if not x.numel():
         return torch.empty(x.shape, dtype=x.dtype, device=CPU)
-    own = x.untyped_storage()
-    memory = torch._C._construct_storage_from_data_pointer(own.data_ptr(), CPU, own.nbytes())
-    host = torch.empty(0, dtype=x.dtype, device=CPU)
-    host.set_(memory, x.storage_offset(), x.shape, x.stride())
-    return host.conj() if x.is_conj() else host
+    return seen_from(DLPACK_CPU, x).conj() if x.is_conj() else seen_from(DLPACK_CPU, x)
 
 
-def tensors_in(*trees):
-    return [x for x in tree_leaves(trees) if isinstance(x, Tensor)]
+def tensors_in(values):
+    """Those among an operator's arguments or results, which may be in lists."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, SEQUENCES):
+            found += tensors_in(value)
+    return found
+
+
+def converted(value, convert):
+    """An argument or a result, with `convert` applied to its tensors."""
+    if isinstance(value, Tensor):
+        return convert(value)
+    if isinstance(value, SEQUENCES):
+        items = [converted(item, convert) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return CPU if isinstance(value, torch.device) and value.type == "cuda" else value
+
+
+class Operator:
+    """What the schema of an operator says. Reading it at each call would take most of the time."""
+
+    def __init__(self, op):
+        self.op = op
+        self.name = op._opname
+        self.is_mutable = op._schema.is_mutable
+        self.is_view = op.is_view or self.name == "set_"
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        self.has_unknown_shape = torch.Tag.dynamic_output_shape in op.tags
+        self.reads_values = torch.Tag.data_dependent_output in op.tags
+        types = [str(parameter.type) for parameter in op._schema.arguments]
+        self.tensor_places = [place for place, name in enumerate(types) if name == "Tensor"]
+        self.takes_generator = any("Generator" in name for name in types)
 
 
 # What CUDA refuses, and what it waits for
 
 
-def refuse_as_cuda_does(op, args, kwargs):
-    name = op._opname
-    if any(isinstance(x, torch.Generator) for x in tree_leaves((args, kwargs))):
+def refuse_as_cuda_does(operator, args, kwargs):
+    op, name, values = operator.op, operator.name, (*args, *kwargs.values())
+    if operator.takes_generator and any(isinstance(x, torch.Generator) for x in values):
         raise RuntimeError(f"Expected a 'cuda' device type for generator but found 'cpu' ({op})")
     if name in INDEXING:  # the indices may be on the CPU
         if args[0].is_cpu or (len(args) > 2 and args[2].is_cpu and args[2].ndim):
             raise RuntimeError(f"indices and values should be on the indexed device ({op})")
     elif name != "copy_":
-        writes_to_cpu = op._schema.is_mutable and isinstance(args[0], Tensor) and args[0].is_cpu
-        if writes_to_cpu or any(x.is_cpu and x.ndim for x in tensors_in(args, kwargs)):
+        writes_to_cpu = operator.is_mutable and isinstance(args[0], Tensor) and args[0].is_cpu
+        if writes_to_cpu or any(x.is_cpu and x.ndim for x in tensors_in(values)):
             raise RuntimeError(f"Expected all tensors to be on the same device ({op})")
     if name in PRODUCTS and not (args[0].is_floating_point() or args[0].is_complex()):
         raise RuntimeError(f"{name}_cuda not implemented for {args[0].dtype}")
@@ -91,15 +123,14 @@ def refuse_as_cuda_does(op, args, kwargs):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
 
-def waits(op, args, kwargs):
+def waits(operator, args, kwargs):
     """Whether the host would have to wait for the device."""
-    if op._opname == "copy_":
+    if operator.name == "copy_":
         non_blocking = any(args[2:])
         return args[0].device != args[1].device and not non_blocking
-    if op._opname in INDEXING:
+    if operator.name in INDEXING:
         return any(index.is_cpu or index.dtype == torch.bool for index in tensors_in(args[1]))
-    has_unknown_shape = torch.Tag.dynamic_output_shape in op.tags and not kwargs.get("output_size")
-    return has_unknown_shape or torch.Tag.data_dependent_output in op.tags
+    return operator.reads_values or (operator.has_unknown_shape and not kwargs.get("output_size"))
 
 
 def report_waiting(op):
@@ -128,43 +159,48 @@ def own_randomness():
         torch.set_rng_state(kept)
 
 
-def compute(op, args, kwargs):
+def compute(operator, args, kwargs):
     """The CPU kernel's result, on the card."""
-    host_args, host_kwargs = tree_map(on_host, (args, kwargs))
-    inputs = list(zip(tensors_in(host_args, host_kwargs), tensors_in(args, kwargs), strict=True))
+    inputs = []
+
+    def lent(given):
+        inputs.append((on_host(given), given))
+        return inputs[-1][0]
 
     def back_on_card(result):
-        for host, given in inputs:
-            if result is host and op._schema.is_mutable:
-                return given if given.shape == host.shape else given.set_(on_card(host))
-        is_borrowed = any(result.data_ptr() == host.data_ptr() for host, _ in inputs)
+        if operator.is_mutable:
+            for host, given in inputs:
+                if result is host:
+                    return given if given.shape == host.shape else given.set_(on_card(host))
+        is_borrowed = result.data_ptr() in [host.data_ptr() for host, _ in inputs]
         return on_card(result.clone() if is_borrowed else result)
 
-    # Python is handed the 2 of `x % 2` as a number, which the overload for tensors refuses.
-    has_number = any(
-        isinstance(value, int | float) and str(parameter.type) == "Tensor"
-        for value, parameter in zip(args, op._schema.arguments, strict=False)
-    )
-    function = op.overloadpacket if has_number else op
-    is_random = torch.Tag.nondeterministic_seeded in op.tags
-    with own_randomness() if is_random else nullcontext(), torch._C._DisableAutocast():
-        return tree_map_only(Tensor, back_on_card, function(*host_args, **host_kwargs))
+    host_args = [converted(value, lent) for value in args]
+    host_kwargs = {name: converted(value, lent) for name, value in kwargs.items()}
+    function = operator.op
+    for place in operator.tensor_places:
+        # Python is handed the 2 of `x % 2` as a number, which the overload for tensors refuses.
+        if place < len(args) and isinstance(args[place], NUMBERS):
+            function = operator.op.overloadpacket
+    with own_randomness() if operator.is_random else nullcontext(), torch._C._DisableAutocast():
+        return converted(function(*host_args, **host_kwargs), back_on_card)
 
 
-def kernel(op, *args, **kwargs):
+def kernel(operator, *args, **kwargs):
     """What every operator runs on the card."""
-    if op is aten.resize_.default:
+    resizes = operator.op is RESIZE
+    if resizes:
         x, size = args[0], torch.Size(args[1])
         if (x.storage_offset() + size.numel()) * x.element_size() > x.untyped_storage().nbytes():
             x.set_(on_card(torch.empty(size, dtype=x.dtype, device=CPU)))
-    if op.is_view or op._opname == "set_" or op is aten.resize_.default:
-        return op.redispatch(CPU_KERNEL, *args, **kwargs)  # only sizes and strides change
-    refuse_as_cuda_does(op, args, kwargs)
-    if waits(op, args, kwargs):
-        report_waiting(op)
-    if card.graph is None or op._opname.startswith("empty"):
-        return compute(op, args, kwargs)
-    return card.graph.record(op, args, kwargs)
+    if operator.is_view or resizes:  # only sizes and strides change
+        return operator.op.redispatch(CPU_KERNEL, *args, **kwargs)
+    refuse_as_cuda_does(operator, args, kwargs)
+    if waits(operator, args, kwargs):
+        report_waiting(operator.op)
+    if card.graph is None or operator.name.startswith("empty"):
+        return compute(operator, args, kwargs)
+    return card.graph.record(operator, args, kwargs)
 
 
 # CUDA graphs
@@ -186,19 +222,19 @@ class Graph:
         self.calls = []
         self.overwritten = []
 
-    def record(self, op, args, kwargs):
-        if op._schema.is_mutable or "batch_norm" in op._opname:  # whose schema does not say so
-            memory = [on_host(x) for x in tensors_in(args, kwargs) if x.is_cuda]
+    def record(self, operator, args, kwargs):
+        if operator.is_mutable or "batch_norm" in operator.name:  # whose schema does not say so
+            memory = [on_host(x) for x in tensors_in([*args, *kwargs.values()]) if x.is_cuda]
             self.overwritten += [(x, x.clone()) for x in memory if 0 not in x.stride()]
-        result = compute(op, args, kwargs)
-        self.calls.append((op, *tree_map_only(Tensor, frozen, (args, kwargs, result))))
+        result = compute(operator, args, kwargs)
+        self.calls.append((operator, *tree_map_only(Tensor, frozen, (args, kwargs, result))))
         return result
 
     @torch.no_grad()
     def replay(self):
-        for op, args, kwargs, result in self.calls:
-            again = compute(op, args, kwargs)
-            for old, new in zip(tensors_in(result), tensors_in(again), strict=True):
+        for operator, args, kwargs, result in self.calls:
+            again = compute(operator, args, kwargs)
+            for old, new in zip(tensors_in([result]), tensors_in([again]), strict=True):
                 on_host(old).copy_(on_host(new))
 
 
@@ -295,7 +331,7 @@ def operators():
 
 def install():
     for op in operators():
-        card.kernels.impl(op, partial(kernel, op), "CUDA")
+        card.kernels.impl(op, partial(kernel, Operator(op)), "CUDA")
     import_bitsandbytes()  # while there is no card, so that it keeps to its kernels in plain torch
     for name, function in cuda_functions().items():
         setattr(torch.cuda, name, function)
