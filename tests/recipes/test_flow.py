@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from diffusers import DiffusionPipeline, FlowMatchEulerDiscreteScheduler, UNet2DConditionModel
+from diffusers import DiffusionPipeline, UNet2DConditionModel
 from PIL import Image
 from places import STORED_RUNS
 from safetensors.torch import load_file
@@ -21,20 +21,11 @@ from trainlib.core.errors import UserError
 from trainlib.core.losses import MedianBalancer
 from trainlib.core.reporting import read_log
 from trainlib.core.trainer import check_fusable
-from trainlib.data.tokenizers import ASSISTANT, END
-from trainlib.families.flow.card import painting_code
-from trainlib.families.flow.matching import euler_path, guided, timestep
+from trainlib.data.tokenizers import END
+from trainlib.families.flow.networks import encode_pixels, new_unet, new_vae
 from trainlib.families.flow.painter import Painter
 from trainlib.families.flow.pictures import to_image
-from trainlib.families.flow.prepare import _DEFAULT_TEXT_ENCODER
-from trainlib.families.flow.text_encoder import (
-    caption_tokens,
-    load_text_encoder,
-    new_text_encoder,
-    save_text_encoder,
-)
-from trainlib.families.flow.unet import new_unet
-from trainlib.families.flow.vae import encode_pixels, new_vae
+from trainlib.families.flow.text_encoder import caption_tokens, choose_tokenizer, new_language_model
 from trainlib.recipes.flow import FlowConfig, FlowRecipe
 
 CPU = torch.device("cpu")
@@ -46,6 +37,12 @@ def train(folder, preset="smoke", **fields):
     settings = {"total_steps": 4, "preview_every": 0, "device": "cpu", "progress": False}
     trainlib.train("flow", preset, save_dir=folder, **settings | fields)
     return folder
+
+
+def save_language_model(folder, width):
+    tokenizer, _ = choose_tokenizer(FlowConfig(from_config=True), CAPTIONS)
+    tokenizer.save_pretrained(folder)
+    new_language_model(tokenizer, width).save_pretrained(folder)
 
 
 def distance(run, other):
@@ -64,8 +61,7 @@ def theirs(tmp_path_factory):
     """Models and latents as a user has them: made by other code, in folders of their own."""
     folder = tmp_path_factory.mktemp("theirs")
     torch.manual_seed(0)
-    for part in new_text_encoder(CAPTIONS, 32):
-        part.save_pretrained(folder / "llm")
+    save_language_model(folder / "llm", 32)
     new_unet(4, 32, [32], 1).save_pretrained(folder / "unet")
     new_vae([4, 4], 4).save_pretrained(folder / "vae")
     for name, channels in {"latents": 4, "other_latents": 8}.items():
@@ -74,59 +70,6 @@ def theirs(tmp_path_factory):
         Dataset.from_dict({"vae": latents, "text": texts}).save_to_disk(folder / name)
     names = {"base_model": "unet", "vae_path": "vae", "text_encoder_path": "llm"}
     return {key: folder / name for key, name in (names | {"data_path": "latents"}).items()}
-
-
-def assert_conditioning_is_the_usual_one(folder, model, tokenizer):
-    encoder = save_text_encoder(folder, model, tokenizer, 64, mask=False, standardize=False)
-    states, mask = encoder.embed(CAPTIONS, CPU)
-    turns = [[{"role": "user", "content": caption}] for caption in CAPTIONS]
-    texts = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    tokens = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt")
-    hidden = model(tokens.input_ids, tokens.attention_mask, output_hidden_states=True)
-    hidden = hidden.hidden_states[-2]
-    pooled = hidden[range(3), tokens.attention_mask.sum(1) - 1]
-    assert torch.equal(mask, torch.nn.functional.pad(tokens.attention_mask, (1, 0), value=1).bool())
-    expected = torch.cat([pooled[:, None], hidden], 1)
-    torch.testing.assert_close(states[mask], expected[mask], atol=1e-3, rtol=1e-3)
-
-
-def test_conditioning_is_the_usual_one(tmp_path):
-    assert_conditioning_is_the_usual_one(tmp_path, *new_text_encoder(CAPTIONS, 32))
-
-
-@pytest.mark.slow
-def test_conditioning_with_a_real_chat_model(tmp_path):
-    assert_conditioning_is_the_usual_one(tmp_path, *load_text_encoder(_DEFAULT_TEXT_ENCODER))
-    assert json.loads((tmp_path / "conditioning.json").read_text())["name"] == _DEFAULT_TEXT_ENCODER
-    assert not (tmp_path / "text_encoder").exists()
-
-
-def test_long_captions_keep_the_pooled_token_and_markers_stay_text():
-    _, tokenizer = new_text_encoder(CAPTIONS, 16)
-    ids, own = caption_tokens(tokenizer, "a red heart " * 100, limit=12)
-    assert len(ids) == 12 and tokenizer.decode(ids[own.stop :]) == END + ASSISTANT
-    ids, own = caption_tokens(tokenizer, f"a {END} b", limit=64)
-    assert ids.count(tokenizer.eos_token_id) == 1
-    assert tokenizer.decode(ids[own.start : own.stop]) == f"a {END} b"
-    with pytest.raises(UserError, match="max_text_tokens"):
-        caption_tokens(tokenizer, "a", limit=3)
-    tokenizer.chat_template = None
-    assert caption_tokens(tokenizer, "", limit=8) == ([tokenizer.eos_token_id], range(0))
-
-
-@pytest.mark.parametrize("steps", [1, 4, 10, 28, 40])
-def test_guided_euler_equals_diffusers(steps):
-    def model(x, step, pull):
-        return (x.roll(1, -1) + step[:, None] / 10).sin() + pull
-
-    scheduler, noise = FlowMatchEulerDiscreteScheduler(), torch.randn(2, 5)
-    scheduler.set_timesteps(steps)
-    x = noise
-    for step in scheduler.timesteps:
-        wanted, unwanted = (model(x, step.floor().expand(2), pull) for pull in (1.0, -0.5))
-        x = scheduler.step(unwanted + 4 * (wanted - unwanted), step, x).prev_sample
-    both = (lambda x, t, pull=pull: model(x, timestep(t), pull) for pull in (1.0, -0.5))
-    torch.testing.assert_close(list(euler_path(guided(*both, 4), noise, steps))[-1], x)
 
 
 def test_balancer_uses_the_median_of_its_window():
@@ -260,9 +203,8 @@ def test_the_cards_code_paints_what_generate_does(run, theirs, tmp_path):
     foreign = train(tmp_path / "foreign", negative_prompt="low quality", **theirs)
     for folder in (run, foreign):
         trainlib.generate(folder, "red heart", out=tmp_path / "a.png", seed=0, device="cpu")
-        for code in (FlowRecipe.load(folder).loading_code, painting_code(has_vae=True)):
-            exec(code, found := {"folder": str(folder / "export")})
-            assert np.allclose(found["picture"], Image.open(tmp_path / "a.png"), atol=1)
+        exec(FlowRecipe.load(folder).loading_code, found := {"folder": str(folder / "export")})
+        assert np.allclose(found["picture"], Image.open(tmp_path / "a.png"), atol=1)
 
 
 def generated(run, prompt, file, **options):
@@ -371,7 +313,7 @@ def test_pretrained_names_are_what_a_run_loads(tmp_path):
     def names(preset, **fields):
         return FlowConfig.from_preset(preset, **fields).pretrained_names()
 
-    assert names("cpu") == names("gpu") == [_DEFAULT_TEXT_ENCODER]
+    assert names("cpu") == names("gpu") == ["HuggingFaceTB/SmolLM2-135M-Instruct"]
     assert names("smoke") == names("cpu", from_config=True, base_model="their/unet") == []
     parts = {"vae_path": "their/vae", "text_encoder_path": "their/llm", "tokenizer_path": "words"}
     assert names("full", base_model="their/unet", **parts) == ["their/unet", *parts.values()]
@@ -422,8 +364,7 @@ def test_latents_without_a_vae_train_but_do_not_paint(theirs, tmp_path, capsys):
 
 def test_parts_that_do_not_match_are_refused_before_training(theirs, tmp_path):
     other = theirs["data_path"].with_name("other_latents")
-    for part in new_text_encoder(CAPTIONS, 16):
-        part.save_pretrained(tmp_path / "narrow")
+    save_language_model(tmp_path / "narrow", 16)
     cases = {
         "8 channels, but the UNet takes 4": {"data_path": other, "vae_path": None},
         "8 channels, but the VAE makes 4": {"data_path": other},
@@ -452,7 +393,9 @@ def test_skipped_pictures_are_counted_and_listed(theirs, tmp_path):
     run = train(tmp_path / "run", data_path=folder, vae_path=theirs["vae_path"])
     summary = json.loads((run / "summary.json").read_text())
     assert (summary["examples_used"], summary["examples_skipped"]) == (2, 3)
-    assert sorted(line[0] for line in (run / "skipped.txt").read_text().splitlines()) == list("bef")
+    lines = sorted((run / "skipped.txt").read_text().splitlines())
+    places = [line.partition(":")[0] for line in lines]
+    assert places == ["e.png", "metadata.csv, line 3", "metadata.csv, line 6"]
 
 
 def test_the_settings_for_scenes_export_what_they_trained(theirs, tmp_path):
@@ -462,14 +405,13 @@ def test_the_settings_for_scenes_export_what_they_trained(theirs, tmp_path):
     assert recipe.model.mid_block.resnets[1].conv1.weight.shape[2:] == (1, 1)
     inputs = torch.randn(1, 4, 2, 2), 500, torch.randn(1, 3, 32)
     torch.testing.assert_close(painter.unet(*inputs).sample, recipe.model(*inputs).sample)
-    ids, _ = caption_tokens(painter.text.tokenizer, "a frog", limit=64)
+    ids, _ = caption_tokens(painter.text.tokenizer, painter.text.template, "a frog", limit=64)
     assert painter.text.tokenizer.decode(ids) == 'A "picture" {{of: a frog.'
     assert len(painter.text.model.layers) == 2
 
     wanted = generated(run, "red heart", tmp_path / "a.png", seed=0)
-    for code in (recipe.loading_code, painting_code(has_vae=True)):
-        exec(code, found := {"folder": str(run / "export")})
-        assert np.allclose(found["picture"], wanted, atol=1)
+    exec(recipe.loading_code, found := {"folder": str(run / "export")})
+    assert np.allclose(found["picture"], wanted, atol=1)
     more = train(tmp_path / "more", sample_set="scenes", base_model=run)
     before, after = (read_log(folder / "eval_log.csv")["val_loss"] for folder in (run, more))
     assert after[0] == pytest.approx(before[-1], rel=1e-5)

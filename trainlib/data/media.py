@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core.errors import UserError
-from ..core.files import cached
+from ..core.files import cached, read_json
 from ..core.presets import RecipeConfig
 from .files import BINARY, TABLES, Reading, container, numbered_lines, suffix_of
 from .records import evenly
@@ -74,10 +74,9 @@ class Media:
     def contents(self, row: Row) -> bytes | None:
         """The file that a row holds."""
         cell = row.get(row.layout[0])
-        data = cell.get("bytes") if isinstance(cell, dict) else cell
-        if isinstance(cell, dict) and not isinstance(data, bytes | None):
+        if isinstance(cell, dict) and isinstance(cell := cell.get("bytes"), str | list):
             raise UserError(f"{row.place}: a file's bytes need a parquet or Arrow file.")
-        return data if isinstance(data, bytes) else None
+        return cell if isinstance(cell, bytes) else None
 
     def _lists_media(self, table: Path) -> bool:
         """A table that cannot be read counts as one, so that its fault is told."""
@@ -105,11 +104,7 @@ class Media:
         found: list[Path] = []
         with_notes = {file.parent for file in notes}
         for table in sorted(filter(_is_metadata, files), key=lambda file: len(file.parts)):
-            overrules = table.parent == folder and table.suffix.lower() in (
-                ".csv",
-                ".tsv",
-                ".jsonl",
-            )
+            overrules = table.parent == folder and container(table) not in BINARY
             needed = overrules or not any(one.is_relative_to(table.parent) for one in with_notes)
             if needed and not any(table.is_relative_to(outer.parent) for outer in found):
                 found.append(table)
@@ -124,13 +119,16 @@ class Media:
         if metadata:
             others = [table for table in tables if not _is_metadata(table)]
             named = splits_by_name(folder, [*others, folder / "train.csv"], self.config)
-            own = [t for t in others if named[t] and self._is_split(t, named[t])]
+            splits = (t for t in others if named[t] != "train" or "train" in t.name.lower())
+            own = [table for table in splits if named[table] and self._lists_media(table)]
             has_train = any(named[table] == "train" for table in own)
             tables = own if has_train else [*metadata, *own]
             if len(own) <= has_train:
                 tables = [] if media else metadata
+        elif notes and not self.tables_first:
+            tables = []
         elif media:
-            tables = list(filter(self._lists_media, tables)) * (self.tables_first or not notes)
+            tables = list(filter(self._lists_media, tables))
         reasons = {
             f: "lists no files" if suffix_of(f) in TABLES else "beside no file" for f in files
         }
@@ -141,10 +139,6 @@ class Media:
         kept = set(tables or media)
         return {file: why for file, why in reasons.items() if file not in kept}
 
-    def _is_split(self, table: Path, split: str) -> bool:
-        is_named = split != "train" or "train" in table.name.lower()
-        return is_named and self._lists_media(table)
-
     def locate(self, table: Path, name: str) -> Path:
         name = name.replace("\\", "/")
         forms = (
@@ -152,26 +146,23 @@ class Media:
         )
         return next(filter(os.path.isfile, forms), table.parent / name)
 
-    def _described(self, table: Path, how: Reading, unpacked: Path | None = None) -> Iterator[Item]:
+    def _described(self, table: Path, how: Reading, unpacked: Path = Path()) -> Iterator[Item]:
         for number, row in enumerate(self.rows(table, how), 1):
             column, *said = row.layout
-            column += ".path" * isinstance(row.get(column), dict)
-            name = "" if isinstance(row.get(column), bytes) else row.text(column).strip()
-            file = self.locate(table, name) if name else None
-            held = ""
-            if unpacked and (data := self.contents(row)):
-                plain = re.sub(r"[^\w.-]+", "_", Path(name).name, flags=re.ASCII)
-                file = Path(f"{number}-{plain[-80:]}")
-                (unpacked / file).write_bytes(data)
-                held = name or file.name
-            elif not row.is_binary:
-                self.contents(row)
-            text = None
-            if said:
-                is_gap = row.is_binary or row.get(said[0]) is None  # and no slip of a typist's
-                text = first_text(row, said[0]) or (None if is_gap else "")
-            cells = {name: row.text(name).strip() for name in self.also if row.has(name)}
-            yield Item(row.place, file, text, cells, name=held)
+            cell = row.get(column)
+            if isinstance(cell, dict):
+                column += ".path"
+            name = "" if isinstance(cell, bytes) else row.text(column).strip()
+            text = first_text(row, said[0]) if said else None
+            if text == "" and (row.is_binary or row.get(said[0]) is None):
+                text = None  # a gap, and no slip of a typist's
+            cells = {other: row.text(other).strip() for other in self.also if row.has(other)}
+            if data := self.contents(row):
+                plain = f"{number}-" + re.sub(r"(?a)[^\w.-]+", "_", Path(name).name)[-80:]
+                (unpacked / plain).write_bytes(data)
+                yield Item(row.place, Path(plain), text, cells, name=name or plain)
+            else:
+                yield Item(row.place, self.locate(table, name) if name else None, text, cells)
 
     def listed(self, table: Path, files: Files) -> Iterator[Item]:
         """What each row of one table says."""
@@ -180,17 +171,14 @@ class Media:
             return
 
         def unpack(folder: Path) -> None:
-            with (folder / "rows.jsonl").open("w", encoding="utf-8") as index:
-                for item in self._described(table.absolute(), files.how, folder):
-                    print(json.dumps(item, default=str), file=index)
+            items = list(self._described(table.absolute(), files.how, folder))
+            (folder / "rows.json").write_text(json.dumps(items, default=str))
 
-        name = replace(files, paths=(table.absolute(),)).fingerprint(
-            self.columns, self.texts, self.also
-        )
+        alone = replace(files, paths=(table.absolute(),))
+        name = alone.fingerprint(self.columns, self.texts, self.also)
         folder = cached(self.config.cache, f"unpacked-{name}", unpack)
-        with (folder / "rows.jsonl").open(encoding="utf-8") as index:
-            for place, file, *rest in map(json.loads, index):
-                yield Item(f"{table}, {place.rpartition(', ')[2]}", file and folder / file, *rest)
+        for place, file, *rest in read_json(folder / "rows.json"):
+            yield Item(f"{table}, {place.rpartition(', ')[2]}", file and folder / file, *rest)
 
     def _of_media(self, files: Files) -> Iterator[Item]:
         """A row whose file is missing or lies outside goes with its folder, or to training."""
@@ -217,9 +205,8 @@ class Media:
             if file not in described and not files.how.split:
                 has_table = any(file.is_relative_to(table.parent) for table in tables)
                 note = None if has_table else notes.get(file)
-                yield Item(
-                    str(file), file, note and (_text_beside(note, files.how) or None), {}, False
-                )
+                text = _text_beside(note, files.how) if note else None
+                yield Item(str(file), file, text or None, {}, is_listed=False)
 
     def items(
         self, files: Files, limit: int | None = None, most: int = 1000
@@ -233,14 +220,12 @@ class Media:
             found: Iterable[Item] = self._of_media(files)
         else:
             found = chain.from_iterable(self.listed(table, files) for table in files.paths)
-            unseen = set()  # a table of all files names the test split's too
+            unseen: set[Path | None] = set()  # a table of all files names the test split's too
             for table in files.test:
                 with suppress(UserError):
                     if container(table) not in BINARY:
-                        unseen |= {
-                            item.file for item in self._described(table, files.how) if item.file
-                        }
-            found = (item for item in found if item.file not in unseen)
+                        unseen.update(item.file for item in self._described(table, files.how))
+            found = (item for item in found if not (item.file and item.file in unseen))
         items = list(islice(found, limit))
         if not (files.budget and items):
             return items, files

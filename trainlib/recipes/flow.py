@@ -6,8 +6,10 @@ __all__ = ['FlowOptions', 'FlowRecipe']
 # %% ../../nbs/lib/recipes/flow.ipynb #2baf9125
 import math
 import secrets
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
@@ -52,12 +54,11 @@ from trainlib.families.flow.painter import (
 )
 from trainlib.families.flow.pictures import (
     PictureReader,
-    check_parts,
     is_latent,
     look_at,
     open_picture,
-    picture_notes,
     refuse_dark,
+    sides_of,
 )
 from ..families.flow.settings import Brush, FlowConfig
 from ..families.flow.text_encoder import TextEncoder, cut_captions
@@ -122,6 +123,43 @@ def _paint(painter: Painter, usual: Brush, prompt: Prompt, options: FlowOptions)
         said.append(f"Wrote {file}, with seed {seed}.")
     return "\n".join(said)
 
+# %% ../../nbs/lib/recipes/flow.ipynb #aaeeba23
+def _check_parts(config: FlowConfig, parts: Parts) -> None:
+    refuse_dark(config.data_path or config.val_path, chain(parts.train, parts.held))
+    if config.flip and is_latent(parts.train[0]):
+        raise UserError("flip needs pictures, since latents cannot be mirrored. Leave it out.")
+    if config.flip and config.has_scenes:
+        raise UserError("flip would make 'left of' untrue of a scene. Leave it out.")
+    for target in (record.target for record in parts.train):
+        if target.get("subject") and target["repeats"] < 1000 and not config.folder_repeats:
+            name = "{repeats}_{subject} means {repeats} repeats".format(**target)
+            notice(f"If {name}, as in kohya, set folder_repeats.")
+            break
+
+
+def _notes(config: FlowConfig, train: Records) -> Iterator[str]:
+    """For a preview, of the training records with their repeats."""
+    targets = [record.target for record in train]
+    sizes = Counter("{} x {}".format(*target["size"]) for target in targets)
+    listed = ", ".join(f"{size} ({count:,})" for size, count in sizes.most_common(12))
+    yield f"{len(sizes)} buckets: {listed}"
+    if is_latent(train[0]):
+        yield "Sizes are in latents. There is no contact sheet, since that would need the VAE."
+    elif not config.has_scenes:
+        scales = np.array([np.divide(target["size"], target["stored"]) for target in targets])
+        least, most = np.sort(scales).T
+        if enlarged := sum((least if config.pad_pictures else most) > 1):
+            yield f"smaller than their bucket, and enlarged: {enlarged:,}"
+        if not config.pad_pictures and (cropped := sum(least < 0.8 * most)):
+            yield f"cropped by more than a fifth: {cropped:,}. See max_aspect and pad_pictures."
+    if config.limit and config.data_path:
+        yield f"limit keeps only the first {config.limit:,} pictures of the files above."
+    if (pictures := len(set(train.table["position"]))) < len(train):
+        yield f"folder_repeats makes {len(train):,} examples of {pictures:,} pictures."
+    [(caption, count)] = Counter(record.text for record in train).most_common(1)
+    if count > max(2, len(train) / 20):
+        yield f"the commonest caption is {caption[:80]!r}, of {count:,} pictures."
+
 # %% ../../nbs/lib/recipes/flow.ipynb #bb35d84c
 class FlowRecipe(PictureReader, Recipe[FlowConfig]):
     """Train a text-to-image UNet by flow matching, on captioned pictures or prepared latents."""
@@ -163,7 +201,7 @@ random = torch.Generator().manual_seed(0)
 
     @classmethod
     def prepare(cls, config: FlowConfig, parts: Parts, assets: Path) -> None:
-        check_parts(config, parts)
+        _check_parts(config, parts)
         prepare_networks(config, parts.train, assets)
 
     def initialize(self) -> None:
@@ -201,15 +239,14 @@ random = torch.Generator().manual_seed(0)
 
     @classmethod
     def show(cls, config: FlowConfig, parts: Parts, media: Path) -> Survey:
-        check_parts(config, parts)
+        _check_parts(config, parts)
         train = cls.repeated(config, parts.train)
         captions = [record.text for record in train]
-        sizes = [record.target["size"] for record in train]
-        buckets = size_buckets(np.fliplr(sizes))
+        buckets = size_buckets(sides_of(train))
         sampler = BucketSampler(buckets, config.examples_per_update, config.seed)
         batches = [sampler.rows(step + 1).indices for step in range(min(len(sampler), 18))]
         lengths = {"characters in a caption": list(map(len, captions))}
-        notes = list(picture_notes(config, train))
+        notes = list(_notes(config, train))
         cut: dict[str, str] = {}
         try:
             lengths["tokens with the template"], cut = cut_captions(config, captions)
@@ -262,9 +299,7 @@ random = torch.Generator().manual_seed(0)
         self.balancer.update(self.describe(sums))
 
     def painter(self) -> Painter:
-        return Painter(
-            self.model, load_part(self.assets, "vae") if self._has_vae else None, self.text
-        )
+        return Painter(self.model, load_part(self.assets, "vae"), self.text)
 
     def measure_again(self, sums: Sums, examples: Examples, indices: Indices) -> dict[str, float]:
         return {"val_mae": self.describe(sums)["mae"]}

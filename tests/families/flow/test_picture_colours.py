@@ -1,10 +1,8 @@
 """Pictures with colour profiles or 16 bits are read as a viewer shows them, or refused."""
 
 import itertools
-import shutil
 import struct
 import zlib
-from dataclasses import replace
 from io import BytesIO
 
 import numpy as np
@@ -12,14 +10,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import small
-import torch
+from picture_data import (
+    read,
+    settings,
+)
 from PIL import Image, ImageCms
 
 import trainlib
 from trainlib.core.errors import UserError
-from trainlib.families.flow import _decoding
-from trainlib.families.flow._decoding import open_picture
-from trainlib.recipes.flow import FlowConfig, FlowRecipe
+from trainlib.families.flow.pictures import (
+    open_picture,
+    pixels_of,
+)
+from trainlib.recipes.flow import FlowRecipe
 
 GREEN, SHOWN = (100, 150, 80), (69, 175, 82)  # in ProPhoto, and in sRGB
 
@@ -39,12 +42,12 @@ def gamma(power):
 def profile(kinds, **tags):
     """An ICC file. `kinds` are its class, its colour space and the one that it converts to."""
     white = fixed(0.9642, 1, 0.8249)
-    table, data, start = struct.pack(">I", len(tags)), b"", 132 + 12 * len(tags)
+    index, data, start = struct.pack(">I", len(tags)), b"", 132 + 12 * len(tags)
     for name, tag in tags.items():
-        table += name.encode() + struct.pack(">II", start + len(data), len(tag))
+        index += name.encode() + struct.pack(">II", start + len(data), len(tag))
         data += tag
     header = struct.pack(">III12s12x4s28x", start + len(data), 0, 0x02100000, kinds, b"acsp")
-    return (header + white).ljust(128, b"\0") + table + data
+    return (header + white).ljust(128, b"\0") + index + data
 
 
 def inks():
@@ -97,14 +100,14 @@ def test_a_profile_is_applied_unless_it_is_unusable(picture, kind, icc, shown):
     assert opened.getpixel((8, 8)) == pytest.approx(shown, abs=3)
 
 
-def data_set(place, pictures):
+def data_set(place, contents):
     """As a folder of files, or with `place` a parquet file, as rows."""
     if place.suffix:
-        rows = [{"image": data, "text": f"picture {n}"} for n, data in enumerate(pictures)]
-        pq.write_table(pa.Table.from_pylist(rows), place)
+        some = [{"image": data, "text": f"picture {n}"} for n, data in enumerate(contents)]
+        pq.write_table(pa.Table.from_pylist(some), place)
         return place
     place.mkdir()
-    for number, data in enumerate(pictures):
+    for number, data in enumerate(contents):
         (place / f"{number}.png").write_bytes(data)
         (place / f"{number}.txt").write_text(f"picture {number}")
     return place
@@ -114,49 +117,13 @@ def greens(icc):
     return [saved(plain("RGB", (100, 150, 80 + n)), icc_profile=icc) for n in range(6)]
 
 
-def examples_of(run, data, cache, **changes):
-    """As the run's recipe reads `data`."""
-    config = FlowConfig.from_preset(
-        "smoke", data_path=data, cache_dir=cache, progress=False, flip=True
-    )
-    return FlowRecipe(replace(config, **changes), run / "assets").data()
-
-
-def latents_in(examples):
-    return torch.stack([examples.latents.tensor(n) for n in range(len(examples))])
-
-
 @pytest.mark.parametrize("name", ["files", "rows.parquet"])
-def test_an_older_run_continues_on_latents_that_are_made_again(
-    trained, tmp_path, monkeypatch, capsys, name
-):
-    run, data, cache = (
-        trained("flow")[1],
-        data_set(tmp_path / name, greens(PROPHOTO)),
-        tmp_path / "c",
-    )
-    with monkeypatch.context() as earlier:  # leaves latents of the unconverted pixels in the cache
-        earlier.setattr(_decoding, "_in_srgb", lambda *given: None, raising=False)
-        before = examples_of(run, data, cache, _began=3)
-    for entry in cache.glob("*/*"):
-        if entry.is_dir() and not entry.name.startswith("latents"):
-            shutil.rmtree(entry)
-    capsys.readouterr()
-    after = examples_of(run, data, cache, _began=3)
-    assert "6 pictures are now converted to sRGB" in capsys.readouterr().out
-    fresh = examples_of(run, data, tmp_path / "empty")
-    assert "sRGB" not in capsys.readouterr().out
-    assert torch.equal(after[0]._mirrored.tensor(0), fresh[0]._mirrored.tensor(0))
-    for old, new, right in zip(before, after, fresh, strict=True):
-        assert (old.fingerprint, old.latents.captions) == (new.fingerprint, new.latents.captions)
-        assert torch.equal(latents_in(new), latents_in(right))
-        assert not torch.equal(latents_in(new), latents_in(old))
-
-
-def test_pictures_in_srgb_change_nothing_for_an_older_run(trained, tmp_path, capsys):
-    data = data_set(tmp_path / "files", greens(SRGB))
-    examples_of(trained("flow")[1], data, tmp_path / "cache", _began=3)
-    assert "sRGB" not in capsys.readouterr().out
+@pytest.mark.parametrize(("icc", "shown"), [(PROPHOTO, SHOWN), (SRGB, GREEN)], ids=["wide", "sRGB"])
+def test_training_gets_the_converted_colours(tmp_path, name, icc, shown):
+    records = read(data_set(tmp_path / name, greens(icc)))
+    assert pixels_of(records[0])[:, 8, 8].tolist() == pytest.approx(shown, abs=3)
+    # This decides whether an older run is told that its pictures have changed.
+    assert [record.target["recoloured"] for record in records] == [icc is PROPHOTO] * 6
 
 
 def deep(most, channels=1):
@@ -178,8 +145,8 @@ def deep(most, channels=1):
 @pytest.mark.parametrize("name", ["files", "rows.parquet"])
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 def test_a_set_whose_16_bit_pictures_are_all_dark_is_refused(tmp_path, name, channels):
-    pictures = [deep(16383 - n, channels) for n in range(4)] + [saved(plain("RGB", "white"))]
-    data = data_set(tmp_path / name, pictures)
+    contents = [deep(16383 - n, channels) for n in range(4)] + [saved(plain("RGB", "white"))]
+    data = data_set(tmp_path / name, contents)
     with pytest.raises(UserError, match=r"above 16,383.*14-bit sensor by 4"):
         trainlib.preview("flow", "smoke", data_path=data)
     with pytest.raises(UserError, match="above 16,383"):
@@ -193,8 +160,11 @@ def test_one_brighter_picture_shows_that_the_others_are_meant_to_be_dark(tmp_pat
     assert np.max(open_picture(dark / "0.png")) == 63
 
 
-def test_dark_pictures_are_not_evaluated_on_but_an_older_run_keeps_them(trained, tmp_path):
+def test_dark_pictures_are_not_evaluated_on_but_a_run_that_has_them_can_read_them(
+    trained, tmp_path
+):
     run, dark = trained("flow")[1], data_set(tmp_path / "dark", [deep(9000 + n) for n in range(4)])
     with pytest.raises(UserError, match="above 16,383"):
         trainlib.evaluate(run, data_path=dark, device="cpu")
-    assert sum(map(len, examples_of(run, dark, tmp_path / "cache", _began=3))) == 4
+    recipe = FlowRecipe(settings(data_path=dark, save_dir=tmp_path / "run"), run / "assets")
+    assert sum(map(len, recipe.data())) == 4

@@ -6,11 +6,14 @@ from random import Random
 
 import pytest
 import torch
+from picture_data import captions
 
 import trainlib
 from trainlib.core.errors import UserError
+from trainlib.core.files import fingerprint
 from trainlib.families.flow.judge import find_things, judge, scene_scores
-from trainlib.families.flow.picture_sets import split_set
+from trainlib.families.flow.painter import Painter
+from trainlib.families.flow.pictures import pixels_of
 from trainlib.families.flow.scenes import BACKGROUNDS, SPARE_THINGS, THINGS, Scene, random_scene
 from trainlib.recipes.flow import FlowConfig, FlowRecipe
 
@@ -19,7 +22,8 @@ OPPOSITE = {"left": "right", "right": "left", "above": "below", "below": "above"
 
 def scene_sets(**fields):
     settings = {"sample_set": "scenes", "sample_pictures": 2000} | fields
-    return split_set(FlowConfig.from_preset("cpu", **settings))
+    parts = FlowRecipe.parts(FlowConfig.from_preset("cpu", **settings))
+    return parts.train, parts.held
 
 
 def some_scenes(count=150):
@@ -59,19 +63,19 @@ def test_held_out_scenes_are_new_combinations_of_known_things():
         return {*combinations(sorted(counts), 2), *(name for name in counts if counts[name] == 3)}
 
     train, held = scene_sets()
-    seen = set().union(*map(met, train.captions))
-    assert len(held) == 500 and all(met(caption) - seen for caption in held.captions)
+    seen = set().union(*map(met, captions(train)))
+    assert len(held) == 500 and all(met(caption) - seen for caption in captions(held))
     for part in (train, held):
-        assert {n for text in part.captions for n in Scene.parse(text).counts} == set(THINGS[:40])
-        pictures = [part.pixels(index) for index in range(100)]
-        assert scene_scores(pictures, part.captions[:100])["all"] == 1
-    assert scene_sets(split_seed=1)[1].captions != held.captions
+        assert {n for text in captions(part) for n in Scene.parse(text).counts} == set(THINGS[:40])
+        pictures = [pixels_of(part[index]) for index in range(100)]
+        assert scene_scores(pictures, captions(part)[:100])["all"] == 1
+    assert captions(scene_sets(split_seed=1)[1]) != captions(held)
 
 
 def test_stored_runs_will_find_the_same_scenes():
     train, held = scene_sets(sample_pictures=100, val_share=0.1)
-    assert train.fingerprint == "15e884d53a41e2819af86f57"
-    assert held.captions[0] == "a frog above one guitar on yellow"
+    assert fingerprint((), [one.target["scene"] for one in train]) == "15e884d53a41e2819af86f57"
+    assert captions(held)[0] == "a frog above one guitar on yellow"
 
 
 def test_the_judge_finds_every_thing_on_every_background_even_under_noise():
@@ -137,12 +141,13 @@ def test_a_run_on_scenes_is_judged_by_clause(tmp_path, monkeypatch):
     summary = trainlib.train("flow", "smoke", save_dir=tmp_path / "run", **fields)
     assert summary["all_right"] == summary["things_right"] == 0
 
-    def paint(self, captions, size, brush):
-        return [Scene.parse(caption).picture(Random(0), size[0] // 16) for caption in captions]
+    def paint(self, asked, size, brush):
+        return [Scene.parse(caption).picture(Random(0), size[0] // 16) for caption in asked]
 
-    monkeypatch.setattr(type(FlowRecipe.load(tmp_path / "run")._painter()), "paint", paint)
+    monkeypatch.setattr(Painter, "paint", paint)
     measures = trainlib.evaluate(tmp_path / "run")
     for clause in ("all", "things", "count", "relation", "background"):
         assert measures[f"{clause}_right"] == 1
+    assert 0 < measures["relation_right_examples"] < 12
     with pytest.raises(UserError, match="flip would make"):
         trainlib.train("flow", "smoke", save_dir=tmp_path / "flipped", flip=True, **fields)

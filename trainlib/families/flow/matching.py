@@ -15,6 +15,7 @@ from torch import Tensor
 from ...core.samplers import BucketSampler, Indices, Rows
 from ...core.task import Batch, Examples
 from ...data.records import Record, Records
+from .pictures import sides_of
 from .settings import FlowConfig
 
 # %% ../../../nbs/lib/families/flow/matching.ipynb #c8300274
@@ -102,7 +103,7 @@ class NoisyLatents(Examples):
         self.latent_of = latent_of
         self.text = text
         self.mirrored = mirrored
-        sizes = np.fliplr([record.target["size"] for record in records])
+        sizes = sides_of(records)
         self.sides = sizes * latent_of(records[0]).size(1) // sizes[0, 0]  # of the latents
 
     def __len__(self) -> int:

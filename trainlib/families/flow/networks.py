@@ -6,11 +6,11 @@ __all__ = ['load_part', 'new_unet', 'unet_velocity', 'first_unet', 'build_unet',
 
 # %% ../../../nbs/lib/families/flow/networks.ipynb #bb8f4f16
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,6 +40,8 @@ from trainlib.families.flow.pictures import (
     latent_at,
     mapped_latents,
     pixels_of,
+    sides_of,
+    size_of,
     with_bar,
 )
 from .scenes import collages
@@ -344,7 +346,7 @@ class _Autoencoding(Task):
 def train_vae(config: FlowConfig, records: Sequence[Record]) -> Path:
     """The folder of a VAE trained on some pictures, with its shift and scale set."""
     sizes = config.vae_channels, config.latent_channels, config.vae_patch
-    pictures = [(one.key, one.target["size"]) for one in records]
+    pictures = [(one.key, size_of(one)) for one in records]
     training = config.vae_steps, config.vae_batch_size, config.pad_pictures
     name = f"vae-{fingerprint((), pictures, sizes, training)}"
 
@@ -396,25 +398,18 @@ def latent_source(
     vae = load_part(assets, "vae")
     factor = vae_factor(vae)
 
-    def encode(some: Sequence[Record]) -> list[Tensor]:
+    def encode(some: Sequence[Record]) -> Iterator[Tensor]:
         vae.to(pick_device(config.device))
-        alike = defaultdict(dict)
-        for record in some:
-            pixels = pixels_of(record)
-            alike[pixels.shape][record.key] = pixels.flip(-1) if flip else pixels
-        latents = {}
-        for pictures in alike.values():
-            latents |= zip(
-                pictures, encode_pixels(vae, torch.stack([*pictures.values()])), strict=True
-            )
-        return [latents[record.key].half() for record in some]
+        for _, alike in groupby(map(pixels_of, some), Tensor.size):
+            pixels = torch.stack(list(alike))
+            yield from encode_pixels(vae, pixels.flip(-1) if flip else pixels)
 
     def latent_of(record: Record) -> Tensor:
-        width, height = record.target["size"]
+        width, height = size_of(record)
         return torch.tensor(stored[record.key]).float().view(-1, height // factor, width // factor)
 
-    pictures = {record.key: record for record in records}
-    sizes = [record.target["size"] for record in pictures.values()]
+    pictures = {one.key: one for one in sorted(records, key=size_of)}
+    sizes = sides_of(records).tolist()
     name = fingerprint(sorted(assets.glob("vae/*.*")), sizes, config.pad_pictures, flip)
     stored = in_pieces("encoding pictures", encode, pictures, 64, np.float16, config, name)
     return latent_of
@@ -452,7 +447,7 @@ def prepare_networks(config: FlowConfig, train: Records, assets: Path) -> None:
     text_width = prepare_text(config, [record.text for record in train], assets)
     unet = first_unet(config, channels, text_width)
     _check_unet(unet, channels, text_width)
-    sides = np.fliplr([record.target["size"] for record in train]) // factor
+    sides = sides_of(train) // factor
     buckets = size_buckets(sides)
     unet.register_to_config(sample_size=sides[buckets == np.bincount(buckets).argmax()][0].tolist())
     (unet.save_pretrained if config.use_lora else unet.save_config)(assets / "unet")

@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['MAX_PIXELS', 'COLOURED_SHAPES', 'UNSEEN', 'refuse_dark', 'open_picture', 'look_at', 'to_pixels', 'to_image',
-           'pixels_of', 'with_bar', 'batched', 'in_pieces', 'clean_caption', 'mapped_latents', 'latent_at', 'is_latent',
-           'PictureReader', 'check_parts', 'picture_notes']
+           'size_of', 'sides_of', 'pixels_of', 'with_bar', 'batched', 'in_pieces', 'clean_caption', 'mapped_latents',
+           'latent_at', 'is_latent', 'PictureReader']
 
 # %% ../../../nbs/lib/families/flow/pictures.ipynb #f931fd1a
 import json
@@ -11,14 +11,13 @@ import math
 import os
 import re
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from io import BytesIO
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -31,11 +30,12 @@ from torch import Tensor
 from tqdm import tqdm
 from xxhash import xxh3_64_hexdigest
 
-from ...core.errors import UserError, notice
+from ...core.errors import UserError
 from ...core.files import cached, checksum, fingerprint, remove_folder
+from ...core.samplers import Indices
 from ...data.files import TABLES
 from ...data.media import Item, Media, first_text
-from ...data.parts import Parts, Reader
+from ...data.parts import Reader
 from ...data.records import Ragged, Read, Record, Records, Skip
 from ...data.sources import Files
 from .scenes import compose, emoji_files, scene_sets
@@ -147,11 +147,21 @@ def to_image(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).cpu().numpy())
 
 
+def size_of(record: Record) -> Size:
+    """That of its bucket. For a prepared latent, the latent's own."""
+    return record.target["size"]
+
+
+def sides_of(records: Iterable[Record]) -> Indices:
+    """(records, 2): the height and the width of each."""
+    return np.fliplr(list(map(size_of, records)))
+
+
 def pixels_of(record: Record) -> Tensor:
     """The picture of a record, as training gets it."""
     if "scene" in record.target:
         return compose(*record.target["scene"])
-    return to_pixels(open_picture(record.file), record.target["size"], record.target["pad"])
+    return to_pixels(open_picture(record.file), size_of(record), record.target["pad"])
 
 # %% ../../../nbs/lib/families/flow/pictures.ipynb #1df40b1b
 _T = TypeVar("_T")
@@ -445,40 +455,3 @@ class PictureReader(Reader):
                 "names with a number from 1 to 10000, or leave out folder_repeats."
             )
         return train.take(np.arange(len(train)).repeat(repeats))
-
-# %% ../../../nbs/lib/families/flow/pictures.ipynb #aaeeba23
-def check_parts(config: FlowConfig, parts: Parts) -> None:
-    refuse_dark(config.data_path or config.val_path, chain(parts.train, parts.held))
-    if config.flip and is_latent(parts.train[0]):
-        raise UserError("flip needs pictures, since latents cannot be mirrored. Leave it out.")
-    if config.flip and config.has_scenes:
-        raise UserError("flip would make 'left of' untrue of a scene. Leave it out.")
-    for target in (record.target for record in parts.train):
-        if target.get("subject") and target["repeats"] < 1000 and not config.folder_repeats:
-            name = "{repeats}_{subject} means {repeats} repeats".format(**target)
-            notice(f"If {name}, as in kohya, set folder_repeats.")
-            break
-
-
-def picture_notes(config: FlowConfig, train: Records) -> Iterator[str]:
-    """For a preview, of the training records with their repeats."""
-    targets = [record.target for record in train]
-    sizes = Counter("{} x {}".format(*target["size"]) for target in targets)
-    listed = ", ".join(f"{size} ({count:,})" for size, count in sizes.most_common(12))
-    yield f"{len(sizes)} buckets: {listed}"
-    if is_latent(train[0]):
-        yield "Sizes are in latents. There is no contact sheet, since that would need the VAE."
-    elif not config.has_scenes:
-        scales = np.array([np.divide(target["size"], target["stored"]) for target in targets])
-        least, most = np.sort(scales).T
-        if enlarged := sum((least if config.pad_pictures else most) > 1):
-            yield f"smaller than their bucket, and enlarged: {enlarged:,}"
-        if not config.pad_pictures and (cropped := sum(least < 0.8 * most)):
-            yield f"cropped by more than a fifth: {cropped:,}. See max_aspect and pad_pictures."
-    if config.limit and config.data_path:
-        yield f"limit keeps only the first {config.limit:,} pictures of the files above."
-    if (pictures := len(set(train.table["position"]))) < len(train):
-        yield f"folder_repeats makes {len(train):,} examples of {pictures:,} pictures."
-    [(caption, count)] = Counter(record.text for record in train).most_common(1)
-    if count > max(2, len(train) / 20):
-        yield f"the commonest caption is {caption[:80]!r}, of {count:,} pictures."

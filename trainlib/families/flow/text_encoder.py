@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 # %% ../../../nbs/lib/families/flow/text_encoder.ipynb #7a1bf81f
-def caption_template(tokenizer: "Tokenizer") -> list[str]:
+def caption_template(tokenizer: "Tokenizer") -> "Sequence[str]":
     """The text before a caption, and the text after it."""
     if not tokenizer.chat_template:
         return ["", ""]
@@ -52,7 +52,7 @@ def caption_template(tokenizer: "Tokenizer") -> list[str]:
 
 
 def caption_tokens(
-    tokenizer: "Tokenizer", template: list[str], caption: str, limit: int
+    tokenizer: "Tokenizer", template: "Sequence[str]", caption: str, limit: int
 ) -> tuple[list[int], range]:
     """The ids of a caption inside its template, and the places of the caption's own."""
     head, tail = template
@@ -76,7 +76,9 @@ def caption_tokens(
     return ids, range(first, first + len(words))
 
 # %% ../../../nbs/lib/families/flow/text_encoder.ipynb #012bf89d
-def choose_tokenizer(config: FlowConfig, captions: Sequence[str]) -> tuple[Tokenizer, list[str]]:
+def choose_tokenizer(
+    config: FlowConfig, captions: Sequence[str]
+) -> tuple[Tokenizer, Sequence[str]]:
     """A run's tokenizer and its template. This loads no model."""
     may_be_new = config.from_config or (config.preset == "smoke" and not config.base_model)
     if not (config.language_model or may_be_new):
