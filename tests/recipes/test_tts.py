@@ -19,8 +19,8 @@ from trainlib.core.passes import load_batch
 from trainlib.core.samplers import Rows
 from trainlib.data.files import sample_path
 from trainlib.families.speech.codec import MelCodec
-from trainlib.families.speech.model import SpeechModel, SpeechShape
 from trainlib.families.speech.shards import write_shards
+from trainlib.families.speech.speaking import SpeechModel, SpeechShape
 from trainlib.families.speech.transcription import DEFAULT_LISTENER
 from trainlib.recipes.tts import TTSConfig, TTSRecipe
 
@@ -94,7 +94,7 @@ def test_a_run_counts_and_lists_what_it_skipped_and_has_previews(run):
 def test_recordings_are_prepared_once(run, recordings, tmp_path, monkeypatch):
     monkeypatch.delattr(MelCodec, "fit")
     monkeypatch.delattr(MelCodec, "encode")
-    monkeypatch.delattr(soundfile, "SoundFile")
+    monkeypatch.delattr(soundfile.SoundFile, "read")
     assert train(recordings, tmp_path / "again", seed=1)["examples_used"] == 9
 
 

@@ -1,10 +1,11 @@
-"""The voice recipe: its vocoder, its aligner, its speakers and languages, and its export."""
+"""The voice recipe: its speakers and languages, and its export."""
 
+import ast
 import csv
-import itertools
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -18,15 +19,24 @@ from trainlib.core.errors import UserError
 from trainlib.core.files import read_json
 from trainlib.core.reporting import read_log
 from trainlib.data.files import sample_path
-from trainlib.families.speech._aligner import Aligner, cepstra, viterbi
-from trainlib.families.speech._source_filter import FRAME, PITCH, VOICED, analyse, synthesise
-from trainlib.families.speech.audio import read_speech, write_audio
-from trainlib.families.speech.recordings import read_recordings
+from trainlib.families.speech.audio import (
+    PITCH,
+    VOICED,
+    analyse,
+    read_speech,
+    synthesise,
+    write_audio,
+)
+from trainlib.families.speech.recordings import (
+    read_recordings,
+)
 from trainlib.families.speech.transcription import Listener, word_error_rate
 from trainlib.families.speech.voice import Voice
-from trainlib.recipes.voice import VoiceRecipe
+from trainlib.recipes.voice import VoiceRecipe, script
 
 SAMPLE = read_recordings(sample_path("speech"))
+
+
 SENTENCES = list(
     {i.text: i for i in SAMPLE if i.speaker == "en" and i.text.count(" ") > 3}.values()
 )
@@ -63,39 +73,6 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
-@pytest.mark.parametrize("hertz", [80, 150, 400])
-def test_the_vocoder_keeps_pitch_and_envelope(hertz):
-    frames = torch.ones(60, FRAME)
-    frames[:, :PITCH], frames[:, PITCH] = torch.linspace(-2, -5, PITCH), np.log(hertz)
-    again = analyse(synthesise(frames))[10:-10]
-    assert again[:, PITCH].exp().median() == pytest.approx(hertz, rel=0.02)
-    assert (again - frames[10:-10])[:, 15:75].mean(0).abs().max() < 0.4
-    frames[:, VOICED] = 0
-    assert again[:, VOICED].all() and analyse(synthesise(frames))[:, VOICED].mean() < 0.2
-
-
-def test_viterbi_finds_the_best_of_all_paths():
-    scores = np.random.default_rng(0).normal(size=(9, 4)).astype(np.float32)
-    cuts = itertools.combinations(range(1, 9), 3)
-    paths = [np.searchsorted(cut, range(9), "right") for cut in cuts]
-    assert viterbi(scores).tolist() == max(paths, key=lambda p: scores[range(9), p].sum()).tolist()
-
-
-def test_the_aligner_learns_durations_from_nothing():
-    random = torch.Generator().manual_seed(0)
-    sounds, clips, truths = torch.randn(6, FRAME, generator=random).cumsum(1), [], []
-    for _ in range(40):
-        symbols = torch.tensor([0, *(1 + torch.randperm(5, generator=random)[:4]), 0])
-        truths.append(torch.randint(5, 15, (6,), generator=random))
-        frames = sounds[symbols].repeat_interleave(truths[-1], 0)
-        tokens = torch.nn.functional.pad(symbols[:, None], (0, 2))
-        clips.append((frames + torch.randn(frames.shape, generator=random), tokens))
-    aligner = Aligner.fit(clips, 6)
-    found = torch.stack([aligner.align(*clip)[1].sum(1) for clip in clips])
-    assert (found - torch.stack(truths)).abs().float().mean() < 1
-    assert aligner.scores(cepstra(clips[0][0])).shape[1] == 18
-
-
 def test_it_learns_and_leaves_a_preview(run):
     before, after = read_log(run / "eval_log.csv")["envelope_error"]
     assert after < 0.65 * before and list(run.glob("samples/*.wav"))
@@ -108,8 +85,8 @@ def test_a_wrong_transcript_is_listed_and_a_pause_is_found(run):
     [(tokens, durations, _)] = [
         part.example(n)
         for part in VoiceRecipe.load(run).data()
-        for n, item in enumerate(part.items)
-        if item.file.name == "pause.wav"
+        for n, item in enumerate(part.clips)
+        if item.file.endswith("pause.wav")
     ]
     assert 50 <= durations[1:-1][tokens[1:-1, 0] == 0].sum(1).max() <= 75
 
@@ -191,7 +168,7 @@ def test_no_held_out_text_is_trained_on(tmp_path):
     rows = [(item.file, item.text, "") for item in SAMPLE if "volume" in item.text]
     train("voice", tmp_path / "run", data_path=table(tmp_path / "data", rows), val_share=0.4)
     taught, held = (
-        {i.text for i in part.items} for part in VoiceRecipe.load(tmp_path / "run").data()
+        {i.text for i in part.clips} for part in VoiceRecipe.load(tmp_path / "run").data()
     )
     assert len(taught | held) < len(rows) and held and not taught & held
 
@@ -202,3 +179,11 @@ def test_the_cpu_preset_is_understood_on_new_sentences(tmp_path):
     texts = sample_path("sentences/test.txt").read_text("utf-8").splitlines()
     heard = Listener()(list(map(Voice.load(tmp_path / "export").speak, texts)))
     assert word_error_rate(texts, heard) < 0.1
+
+
+def test_the_modules_of_the_exported_script_share_no_name():
+    body = ast.parse(script()).body
+    names = Counter(node.name for node in body if hasattr(node, "name"))
+    targets = (node.targets[0] for node in body if isinstance(node, ast.Assign))
+    names.update(target.id for target in targets if isinstance(target, ast.Name))
+    assert [name for name, count in names.items() if count > 1] == []

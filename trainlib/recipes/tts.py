@@ -5,6 +5,7 @@ __all__ = ['TTSConfig', 'TTSOptions', 'TTSRecipe']
 
 # %% ../../nbs/lib/recipes/tts.ipynb #a6bef662
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
@@ -14,13 +15,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from pydantic import PositiveInt
 from safetensors.torch import load_file
 from torch import Tensor
 
 from ..core.config import Share, option
 from ..core.errors import UserError
-from ..core.files import expanded, read_json, write_json
+from ..core.files import cached, expanded, fingerprint, read_json, write_json
 from ..core.losses import IGNORE, Loss, token_loss
 from ..core.reporting import Reporter
 from ..core.samplers import Indices
@@ -30,14 +32,23 @@ from ..data.parts import Parts
 from ..data.records import Records
 from ..data.sources import Files
 from ..families.speech.audio import MEL_RATE, read_speech
-from ..families.speech.codec import FRAME_SAMPLES, Decoder, import_decoder, names_an_object
+from trainlib.families.speech.codec import (
+    FRAME_SAMPLES,
+    Decoder,
+    MelCodec,
+    import_decoder,
+    load_codec,
+    names_an_object,
+)
 from trainlib.families.speech.recordings import (
     ClipReader,
     first_three,
+    in_turns,
     listed,
     sample_recordings,
     speakers_note,
     usable,
+    with_progress,
     write_examples,
 )
 from trainlib.families.speech.shards import (
@@ -45,18 +56,25 @@ from trainlib.families.speech.shards import (
     Utterances,
     are_shards,
     both_strings,
-    make_front_end,
     open_shards,
     read_speaker_vector,
     shard_records,
     step_buckets,
     stored_clips,
     stored_examples,
+    stored_rows,
     strings_of,
     summed,
 )
 from ..families.speech.speaking import SpeechModel, SpeechShape, Spoken, generate_codes
-from ..families.speech.synthesizer import FrontEnd, Synthesizer, plot_speech
+from trainlib.families.speech.synthesizer import (
+    Alphabet,
+    FrontEnd,
+    SpeakerEncoder,
+    Synthesizer,
+    plot_speech,
+    voice_features,
+)
 from ..families.speech.transcription import DEFAULT_LISTENER
 from ..models.sampling import Sampling, seeded
 from .base import FileOptions, Generate, Prompt, Recipe, Survey, prediction_row
@@ -186,22 +204,22 @@ class TTSOptions(FileOptions):
     codec: str | None = option(None, "a name, a folder or module:name, in place of the run's")
 
 # %% ../../nbs/lib/recipes/tts.ipynb #f04eada7
-_FROM_TEXT = """
-    from trainlib.families.speech.synthesizer import Synthesizer
+_FROM_TEXT = """\
+from trainlib.families.speech.synthesizer import Synthesizer
 
-    synthesizer = Synthesizer.load(folder)
-    [spoken] = synthesizer.say([{!r}])  # any text in the characters of front_end.json
-    wave, rate = synthesizer.sound(spoken.codes), synthesizer.decoder.sample_rate
+synthesizer = Synthesizer.load(folder)
+[spoken] = synthesizer.say([{!r}])  # any text in the characters of front_end.json
+wave, rate = synthesizer.sound(spoken.codes), synthesizer.decoder.sample_rate
 """
-_FROM_IDS = """
-    from trainlib.models.sampling import Sampling
-    from trainlib.families.speech.speaking import generate_codes
-    from trainlib.families.speech.synthesizer import Synthesizer
+_FROM_IDS = """\
+from trainlib.models.sampling import Sampling
+from trainlib.families.speech.speaking import generate_codes
+from trainlib.families.speech.synthesizer import Synthesizer
 
-    synthesizer = Synthesizer.load(folder)
-    ids, voice = [0], synthesizer.front_end.voice()  # put your own text ids and speaker vector here
-    [spoken] = generate_codes(synthesizer.model, [ids], voice[None], Sampling(0.7, 50))
-    codes = spoken.codes  # (codebooks, frames), for your codec to decode
+synthesizer = Synthesizer.load(folder)
+ids, voice = [0], synthesizer.front_end.voice()  # put your own text ids and speaker vector here
+[spoken] = generate_codes(synthesizer.model, [ids], voice[None], Sampling(0.7, 50))
+codes = spoken.codes  # (codebooks, frames), for your codec to decode
 """
 
 
@@ -214,6 +232,71 @@ def _text_ids(words: Sequence[str], vocab_size: int) -> list[int]:
                 f"text_ids must be whole numbers from 0 to {vocab_size - 1}, not {part}."
             )
     return list(map(int, parts))
+
+# %% ../../nbs/lib/recipes/tts.ipynb #a922600d
+def _fitted(config: TTSConfig, train: Records) -> FrontEnd:
+    """A codec, from 20 minutes of the clips, and a speaker encoder."""
+    chosen = [(Path(clip.file), clip.target) for clip in in_turns(train, config.split_seed)[:2000]]
+    for_codec = dict(chosen)
+    if not config.data_path and config.sample_clips == "digits":
+        # Ten words are too few to know a voice by, so the speaker encoder hears some others too.
+        others = sample_recordings()[::4]
+        chosen += [(clip.file, clip.speaker) for clip in others if clip.file not in for_codec]
+    files, names = zip(*chosen, strict=True)
+    sizes = config.n_codebooks or 8, config.codebook_size or 512, config.split_seed
+    speaker_dim = config.speaker_dim or 128
+
+    def fit(folder: Path) -> None:
+        features = []
+        waves = []
+        room = 20 * 60 * MEL_RATE
+        for file in with_progress(files, "fitting", config):
+            wave = read_speech(file)
+            features.append(voice_features(wave))
+            if room > 0 and file in for_codec:
+                waves.append(wave)
+                room -= len(wave)
+        codec = None if config.codec else MelCodec.fit(waves, *sizes)
+        FrontEnd(None, codec, SpeakerEncoder.fit(torch.stack(features), names, speaker_dim)).save(
+            folder
+        )
+
+    name = fingerprint(files, names, len(for_codec), sizes, speaker_dim, not config.codec)
+    front_end = FrontEnd.load(cached(config.cache, f"fitted-{name}", fit))
+    if config.codec:
+        front_end.codec = load_codec(config.codec, config.n_codebooks)
+    return front_end
+
+
+def _front_end(config: TTSConfig, train: Records, base: FrontEnd | None, assets: Path) -> FrontEnd:
+    """The front end of a run, which is also saved in `assets`."""
+    is_own = names_an_object(config.codec)
+    if are_shards(train.files):
+        shards = open_shards(train.files.paths, config.cache)
+        front_end = base or FrontEnd(voices={"default": shards.speakers[0].tolist()})
+        if config.codec and not is_own:
+            front_end.codec = load_codec(config.codec, shards.sizes["n_codebooks"])
+    elif is_own:
+        raise UserError(
+            f"The codec {config.codec} can only decode shards that you made. For recordings, "
+            "name Encodec, Mimi or DAC, or leave codec unset."
+        )
+    else:
+        front_end = base or _fitted(config, train)
+        texts = "".join(clip.text for clip in stored_clips(train))
+        front_end.alphabet = (front_end.alphabet or Alphabet()).extended(texts)
+        front_end.save(assets)
+        shards = stored_examples(config, train, front_end, assets)
+        vectors = defaultdict(list)
+        for clip, row in zip(train, stored_rows(train), strict=True):
+            vectors[clip.target].append(shards.speakers[row])
+        voices = {
+            name: F.normalize(torch.tensor(np.mean(own, 0)), dim=0).tolist()
+            for name, own in vectors.items()
+        }
+        front_end.voices = voices | front_end.voices | voices  # with the new ones first
+    front_end.save(assets)
+    return front_end
 
 # %% ../../nbs/lib/recipes/tts.ipynb #f58408b9
 # The user's own codec, for previews. Only `train` sets it, from the config that it was handed.
@@ -272,7 +355,7 @@ class TTSRecipe(ClipReader, Recipe[TTSConfig]):
         base = config.base_export()
         stored = read_json(base / "shape.json") if base else {}
         inherited = FrontEnd.load(base) if base and not config.from_config else None
-        front_end = make_front_end(config, parts.train, inherited, assets)
+        front_end = _front_end(config, parts.train, inherited, assets)
         train, held = (
             stored_examples(config, part, front_end, assets) for part in (parts.train, parts.held)
         )

@@ -30,16 +30,14 @@ from ..core.task import Batch, Examples, Sums
 from ..core.weights import load_weights, save_weights, weights_of
 from ..data.files import Reading, existing, numbered_lines, sample_path
 from ..data.parts import Parts, Plan
-from ..data.records import Record, Records, evenly
+from ..data.records import Records, evenly
 from ..data.sources import Files, Found
 from trainlib.families.speech.aligner import (
     Aligned,
     Aligner,
-    Unfit,
     frame_buckets,
     padded_wave,
-    skip_unfit,
-    wave_and_tokens,
+    sayable,
 )
 from trainlib.families.speech.audio import (
     MEL_HOP,
@@ -206,32 +204,14 @@ def _read_some(
 ) -> dict[str, list[tuple[Tensor, Tensor]]]:
     """The frames and the tokens of some clips of each speaker."""
     found: dict[str, list[tuple[Tensor, Tensor]]] = {clip.target: [] for clip in train}
-    faults = {}
     room = 20 * 60 * 100
-    for clip in with_progress(in_turns(train, config.split_seed), "fitting", config):
-        if room > 0 or not found[clip.target]:
-            try:
-                wave, tokens = wave_and_tokens(clip, pronouncer)
-                frames = analyse(wave)
-                found[clip.target].append((frames, tokens))
-                room -= len(frames)
-            except Unfit as fault:
-                faults[clip] = str(fault)
-    skip_unfit(train, faults)
+    clips = with_progress(in_turns(train, config.split_seed), "fitting", config)
+    wanted = (clip for clip in clips if room > 0 or not found[clip.target])
+    for clip, wave, tokens in sayable(train, wanted, pronouncer):
+        frames = analyse(wave)
+        found[clip.target].append((frames, tokens))
+        room -= len(frames)
     return {speaker: own for speaker, own in found.items() if own}
-
-
-def _sayable(records: Records, pronouncer: Pronouncer, speakers: list[str]) -> dict[Record, int]:
-    """The frames of each clip, but for those that are unfit whatever the aligner says."""
-    frames = {}
-    faults = {}
-    for clip in records:
-        try:
-            frames[clip] = len(wave_and_tokens(clip, pronouncer, speakers)[0]) // MEL_HOP + 1
-        except Unfit as fault:
-            faults[clip] = str(fault)
-    skip_unfit(records, faults)
-    return frames
 
 # %% ../../nbs/lib/recipes/voice.ipynb #aff2f00c
 _MODULES = ("audio", "english", "pronouncer", "voice")
@@ -422,14 +402,15 @@ class VoiceRecipe(ClipReader, Recipe[VoiceConfig]):
     @classmethod
     def show(cls, config: VoiceConfig, parts: Parts, media: Path) -> Survey:
         pronouncer = _pronouncer(config, parts, _inherited(config))
-        train = _sayable(parts.train, pronouncer, [])
+        found = sayable(parts.train, parts.train, pronouncer)
+        train, samples = zip(*((clip, len(wave)) for clip, wave, _ in found), strict=True)
         speakers = {clip.target for clip in train} if parts.train.files.share == 1 else ()
-        frames = np.array(list(train.values()))
-        first = [list(train)[row] for row in first_three(frame_buckets(frames), config)]
+        frames = np.array(samples) // MEL_HOP + 1
+        first = [train[row] for row in first_three(frame_buckets(frames), config)]
         sounds = [map(pronouncer.sounds, pronouncer.words(clip.text)) for clip in first]
         return Survey(
             len(train),
-            len(_sayable(parts.held, pronouncer, list(speakers))),
+            sum(1 for _ in sayable(parts.held, parts.held, pronouncer, speakers)),
             "clips",
             {
                 "seconds": frames * MEL_HOP / MEL_RATE,

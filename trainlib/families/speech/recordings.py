@@ -43,7 +43,7 @@ from trainlib.data.files import (
 from ...data.media import Item, Media
 from ...data.parts import Reader
 from ...data.records import Record, Records, Skip
-from ...data.rows import NoSuchColumns, Row, column_key, unquoted
+from ...data.rows import Layout, NoSuchColumns, Row, column_key, unquoted
 from ...data.sources import Files, find
 from .audio import AUDIO_SUFFIXES, read_speech, write_audio
 
@@ -163,8 +163,12 @@ class _Clips(Media):
                 top = file.read(1 << 14).lstrip().split("\n")[:20]
             header = next(filter(self._is_header, top), "")
             if header or _BARRED.match(top[0]):
-                return self._list(table, how, _cells(header) if header else [])
-        return super().rows(table, how)
+                yield from self._list(table, how, _cells(header) if header else [])
+                return
+        layout: Layout = ()
+        for row in super().rows(table, how):
+            layout = layout or row.layout  # beside a null clip, `path` is only its former name
+            yield row._replace(layout=layout) if row.is_binary else row
 
     def _list(self, table: Path, how: Reading, header: list[str]) -> Iterator[Row]:
         config = self.config

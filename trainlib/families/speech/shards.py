@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['UtteranceConfig', 'write_shards', 'read_speaker_vector', 'Shards', 'open_shards', 'are_shards', 'shard_records',
-           'stored_clips', 'stored_examples', 'make_front_end', 'summed', 'step_buckets', 'Utterances', 'join_words',
+           'stored_clips', 'stored_examples', 'stored_rows', 'summed', 'step_buckets', 'Utterances', 'join_words',
            'strings_of', 'both_strings']
 
 # %% ../../../nbs/lib/families/speech/shards.ipynb #f4d14c5c
@@ -18,7 +18,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import ArrayLike, NDArray
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
@@ -35,15 +34,13 @@ from ...data.parts import Parts
 from ...data.records import Ragged, Read, Record, Records, Skip
 from ...data.sources import Files
 from .audio import MEL_RATE, read_speech, resample
-from .codec import MelCodec, PretrainedCodec, load_codec, names_an_object
+from .codec import PretrainedCodec
 from trainlib.families.speech.recordings import (
     ClipConfig,
-    in_turns,
-    sample_recordings,
     with_progress,
 )
 from .speaking import SpeechShape, teacher_forcing
-from .synthesizer import Alphabet, FrontEnd, SpeakerEncoder, voice_features
+from .synthesizer import FrontEnd
 
 # %% ../../../nbs/lib/families/speech/shards.ipynb #3fb98050
 @dataclass(frozen=True, kw_only=True)
@@ -301,75 +298,8 @@ def stored_examples(
     name = fingerprint(weights + files, alphabet.characters, codec.sizes[0], texts)
     return Shards(files, contents(), name, config.cache)
 
-# %% ../../../nbs/lib/families/speech/shards.ipynb #58460a95
-def _fitted(config: UtteranceConfig, train: Records) -> FrontEnd:
-    """A codec, from 20 minutes of the clips, and a speaker encoder."""
-    chosen = [(Path(clip.file), clip.target) for clip in in_turns(train, config.split_seed)[:2000]]
-    for_codec = dict(chosen)
-    if not config.data_path and config.sample_clips == "digits":
-        # Ten words are too few to know a voice by, so the speaker encoder hears some others too.
-        others = sample_recordings()[::4]
-        chosen += [(clip.file, clip.speaker) for clip in others if clip.file not in for_codec]
-    files, names = zip(*chosen, strict=True)
-    sizes = config.n_codebooks or 8, config.codebook_size or 512, config.split_seed
-    speaker_dim = config.speaker_dim or 128
 
-    def fit(folder: Path) -> None:
-        features = []
-        waves = []
-        room = 20 * 60 * MEL_RATE
-        for file in with_progress(files, "fitting", config):
-            wave = read_speech(file)
-            features.append(voice_features(wave))
-            if room > 0 and file in for_codec:
-                waves.append(wave)
-                room -= len(wave)
-        codec = None if config.codec else MelCodec.fit(waves, *sizes)
-        FrontEnd(None, codec, SpeakerEncoder.fit(torch.stack(features), names, speaker_dim)).save(
-            folder
-        )
-
-    name = fingerprint(files, names, len(for_codec), sizes, speaker_dim, not config.codec)
-    front_end = FrontEnd.load(cached(config.cache, f"fitted-{name}", fit))
-    if config.codec:
-        front_end.codec = load_codec(config.codec, config.n_codebooks)
-    return front_end
-
-
-def make_front_end(
-    config: UtteranceConfig, train: Records, base: FrontEnd | None, assets: Path
-) -> FrontEnd:
-    """The front end of a run, which is also saved in `assets`."""
-    is_own = names_an_object(config.codec)
-    if are_shards(train.files):
-        shards = open_shards(train.files.paths, config.cache)
-        front_end = base or FrontEnd(voices={"default": shards.speakers[0].tolist()})
-        if config.codec and not is_own:
-            front_end.codec = load_codec(config.codec, shards.sizes["n_codebooks"])
-    elif is_own:
-        raise UserError(
-            f"The codec {config.codec} can only decode shards that you made. For recordings, "
-            "name Encodec, Mimi or DAC, or leave codec unset."
-        )
-    else:
-        front_end = base or _fitted(config, train)
-        texts = "".join(clip.text for clip in stored_clips(train))
-        front_end.alphabet = (front_end.alphabet or Alphabet()).extended(texts)
-        front_end.save(assets)
-        shards = stored_examples(config, train, front_end, assets)
-        vectors = defaultdict(list)
-        for clip, row in zip(train, _rows(train), strict=True):
-            vectors[clip.target].append(shards.speakers[row])
-        voices = {
-            name: F.normalize(torch.tensor(np.mean(own, 0)), dim=0).tolist()
-            for name, own in vectors.items()
-        }
-        front_end.voices = voices | front_end.voices | voices  # with the new ones first
-    front_end.save(assets)
-    return front_end
-
-
-def _rows(records: Records) -> Indices:
+def stored_rows(records: Records) -> Indices:
     """Where the records are among the stored examples."""
     positions = records.table["position"].astype(np.int64)
     if are_shards(records.files):
@@ -477,7 +407,7 @@ def strings_of(
     config: UtteranceConfig, records: Records, training: bool, has_split: bool
 ) -> Indices:
     """The utterances of one part. With `has_split`, other files are held out, and no strings."""
-    rows = _rows(records)
+    rows = stored_rows(records)
     if records.files.held or not config.joined_examples:
         return rows[:, None]
     clips = stored_clips(records)

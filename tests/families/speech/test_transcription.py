@@ -1,4 +1,4 @@
-"""`trainlib transcribe`, with a stand-in for Whisper in all but the slow test."""
+"""Word errors, and `trainlib transcribe` with a stand-in for Whisper in all but the slow tests."""
 
 import csv
 import re
@@ -14,11 +14,10 @@ from small_whisper import dictate, save_whisper
 
 from trainlib.commands.main import main
 from trainlib.data.files import sample_path
-from trainlib.families.speech import _labelling
-from trainlib.families.speech._cutting import cut_at_pauses
+from trainlib.families.speech import transcription
 from trainlib.families.speech.audio import read_speech
 from trainlib.families.speech.recordings import read_recordings
-from trainlib.families.speech.transcription import Listener, word_error_rate
+from trainlib.families.speech.transcription import Listener, cut_at_pauses, word_error_rate
 
 SAID = [item for item in read_recordings(sample_path("speech")) if item.text.count(" ") > 5][:12]
 
@@ -39,7 +38,7 @@ def heard(monkeypatch):
     class Whisper:
         count, stop_at, text = 0, None, 'Well, "clip" {}; so it goes.'
 
-        def _scored(self, waves, language):
+        def scored(self, waves, language):
             if self.count == self.stop_at:
                 raise KeyboardInterrupt
             numbers = range(self.count + 1, self.count + len(waves) + 1)
@@ -49,12 +48,19 @@ def heard(monkeypatch):
             return list(zip(texts, sure, strict=True))
 
     whisper = Whisper()
-    monkeypatch.setattr(_labelling, "Listener", lambda *_: whisper)
+    monkeypatch.setattr(transcription, "Listener", lambda *_: whisper)
     return whisper
 
 
 def transcribe(source, out, *flags):
     return main(["transcribe", str(source), "--out", str(out), *flags])
+
+
+def read_back(out):
+    """As the recipes read the table, once every row is accepted."""
+    accepted = out / "accepted.csv"
+    accepted.write_bytes((out / "metadata.csv").read_bytes().replace(b"review", b"remark", 1))
+    return read_recordings(accepted)
 
 
 def rows_of(out):
@@ -89,7 +95,7 @@ def test_it_writes_what_the_recipes_read_and_marks_doubts(tmp_path, heard, capsy
     recording(tmp_path / "my talk, part 1.wav")
     (tmp_path / "phone.m4a").write_bytes(b"not for libsndfile")
     assert transcribe(tmp_path, tmp_path / "out", "--speaker", "me") == 0
-    items, printed = read_recordings(tmp_path / "out"), capsys.readouterr().out
+    items, printed = read_back(tmp_path / "out"), capsys.readouterr().out
     assert len(items) == 11 and items[0].text == 'Well, "clip" 1; so it goes.'
     assert {item.speaker for item in items} == {"me"} and "phone.m4a is unreadable" in printed
     assert [row["review"] for row in rows_of(tmp_path / "out")][:3] == ["", "Whisper is unsure", ""]
@@ -200,7 +206,7 @@ def test_no_cell_is_a_formula_and_each_reads_back(tmp_path, heard, cell):
     recording(tmp_path / "a.wav", SAID[:1])
     heard.text = cell
     assert transcribe(tmp_path / "a.wav", tmp_path / "out", f"--speaker=\t{cell}") == 0
-    [row], [item] = rows_of(tmp_path / "out"), read_recordings(tmp_path / "out")
+    [row], [item] = rows_of(tmp_path / "out"), read_back(tmp_path / "out")
     assert row["text"][0] == row["speaker"][0] == "'" and item.text == item.speaker == cell
 
 
@@ -228,7 +234,7 @@ def test_a_long_text_is_whole_or_else_marked(tmp_path, monkeypatch, language, wo
     for words in (22, 40):
         text = " ".join(f"{word}{n}" for n in range(words))
         listener = dictate(Listener(model, "cpu"), text)
-        monkeypatch.setattr(_labelling, "Listener", lambda *_, own=listener: own)
+        monkeypatch.setattr(transcription, "Listener", lambda *_, own=listener: own)
         assert transcribe(tmp_path / "a.wav", tmp_path / f"{words}", "--language", language) == 0
         [row] = rows_of(tmp_path / f"{words}")
         assert (row["text"] == text, "cut off" in row["review"]) == (words == 22, words == 40)
@@ -262,5 +268,12 @@ def test_whisper_writes_down_what_was_said(tmp_path, capsys):
     assert transcribe(tmp_path / "a.wav", tmp_path / "out", *model, "--language", "xx") == 2
     assert "no language 'xx'" in capsys.readouterr().err
     assert transcribe(tmp_path / "a.wav", tmp_path / "out", *model) == 0
-    texts = [item.text for item in read_recordings(tmp_path / "out")]
+    texts = [item.text for item in read_back(tmp_path / "out")]
     assert word_error_rate([item.text for item in SAID], texts) < 0.1
+
+
+def test_word_errors_ignore_how_numbers_are_written():
+    assert word_error_rate(["zero zero seven one", "one", "eight"], ["0-0, 71.", "One.", "8"]) == 0
+    assert word_error_rate(["june ninth at ten thirty a.m."], ["June 9th at 10.30 AM"]) == 0
+    assert word_error_rate(["nine two six zero eight seven"], ["926-087."]) == 0
+    assert word_error_rate(["1 2 3 4", "5"], ["1 3 9", "5 5"]) == 3 / 5

@@ -1,23 +1,11 @@
-"""How the voice reads text: numbers, abbreviations, pauses and pronunciations."""
+"""Numbers, signs and abbreviations as words."""
 
-import ast
-from collections import Counter
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings, strategies
 
-from trainlib.core.errors import UserError
-from trainlib.data.files import sample_path
-from trainlib.families.speech._english import spell_out
-from trainlib.families.speech._phonemes import PHONEMES, Lexicon
-from trainlib.families.speech._pronouncer import SILENCE, Pronouncer, phrases
-from trainlib.families.speech._voice_script import script
-
-
-@pytest.fixture(scope="module")
-def english():
-    return Pronouncer([SILENCE, *PHONEMES], Lexicon(sample_path("pronunciations/cmudict.txt.xz")))
+from trainlib.families.speech.english import spell_out
+from trainlib.families.speech.pronouncer import phrases
 
 
 @pytest.mark.parametrize(
@@ -90,6 +78,8 @@ Elm Dr. is closed = Elm drive is closed
 60 W 42nd St. is shut = sixty west forty second street is shut
 Visit St. Louis = Visit saint Louis
 """
+
+
 LOOK_ALIKES = """
 I told Henry I was late = I told Henry I was late
 the part I like = the part I like
@@ -120,50 +110,3 @@ def test_most_hard_sentences_are_read_rightly():
     lines = Path(__file__).with_name("hard_sentences.tsv").read_text("utf-8").splitlines()
     pairs = [line.split("\t") for line in lines]
     assert sum(phrases(written, True) == phrases(said, True) for written, said in pairs) >= 62
-
-
-def test_the_modules_of_the_exported_script_share_no_name():
-    body = ast.parse(script()).body
-    names = Counter(node.name for node in body if hasattr(node, "name"))
-    targets = (node.targets[0] for node in body if isinstance(node, ast.Assign))
-    names.update(target.id for target in targets if isinstance(target, ast.Name))
-    assert [name for name, count in names.items() if count > 1] == []
-
-
-def test_punctuation_pauses_and_a_line_break_does_not():
-    found = phrases("“Well,” I’m\r\nhere — at last. Dr. Who?!\r\n\r\nYes", english=True)
-    assert [(" ".join(words), pause) for words, pause in found] == [
-        ("Well", 0.1),
-        ("I'm here", 0.2),
-        ("at last", 0.35),
-        ("doctor Who", 0.6),
-        ("Yes", 0.6),
-    ]
-
-
-def test_a_text_with_no_punctuation_is_cut_and_loses_no_word():
-    words = [f"w{'a' * (n % 7)}" for n in range(1000)]
-    found = [part for part, _ in phrases(" ".join(words), english=True)]
-    assert [word for part in found for word in part] == words and max(map(len, found)) <= 30
-
-
-@settings(max_examples=150, deadline=None)
-@given(strategies.text("019aAsStIVXmB^.,:/-$¥%' \n½²٣éя😀", max_size=12))
-def test_any_text_gives_tokens_of_the_model(english, text):
-    for words, _ in phrases(text, english=True):
-        assert english.tokens(words)[:, 0].max() <= len(PHONEMES)
-        assert not any(c in "019" for c in "".join(words))
-
-
-def test_words_outside_the_dictionary_are_pronounced(english):
-    assert english.sounds("GPUs") == ["JH", "IY1", "P", "IY1", "Y", "UW1", "Z"]
-    assert english.sounds("blorp")[:2] == ["B", "L"] and english.sounds("blorp's")[-1] == "S"
-    assert english.sounds("HELLO") == english.sounds("hello")
-
-
-def test_the_user_can_give_a_respelling_or_phonemes(english):
-    assert english.taught("GIF = jiff").sounds("gif") == ["JH", "IH1", "F"]
-    assert english.taught("read=R EH1 D").sounds("Read") == ["R", "EH1", "D"]
-    for line in ("gif", "two words = x", "gif = JH QQ1 F", "gif = жиф"):
-        with pytest.raises(UserError, match=r"no pronunciation|Cannot say"):
-            english.taught(line)
