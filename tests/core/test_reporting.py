@@ -4,8 +4,8 @@ import pytest
 import toy
 from IPython import display
 
-from trainlib.core import progress
 from trainlib.core.config import TrainConfig
+from trainlib.core.progress import LivePlot, Progress
 from trainlib.core.reporting import CsvLogs, Pace, RunInfo, read_log
 
 
@@ -46,12 +46,12 @@ def outputs(monkeypatch):
         return made[-1]
 
     monkeypatch.setattr(display, "display", show)
-    monkeypatch.setattr(progress, "in_notebook", lambda: True)
+    monkeypatch.setattr(f"{Progress.__module__}.in_notebook", lambda: True)
     return made
 
 
 def test_in_a_notebook_the_bar_and_the_plot_each_keep_to_one_output(tmp_path, outputs):
-    toy.train(tmp_path, reporters=[progress.Progress(), progress.LivePlot()])
+    toy.train(tmp_path, reporters=[Progress(), LivePlot()])
     bar, plot = outputs
     assert "8/8" in bar[-1]["text/plain"] and "examples/s" in bar[-1]["text/plain"]
     assert plot[-1].data.startswith(b"\x89PNG") and plot[-1].data != plot[-2].data
