@@ -52,7 +52,7 @@ if TYPE_CHECKING:
         guided as guided,
         velocity_pair as velocity_pair,
     )
-    from trainlib.families.gpt.head import HeadLoss as HeadLoss
+    from trainlib.families.gpt.model import HeadLoss as HeadLoss
     from trainlib.models.sampling import Sampling as Sampling
     from trainlib.recipes.base import Recipe as Recipe
     from trainlib.recipes.chat import ChatRecipe as ChatRecipe
@@ -86,7 +86,7 @@ _HOMES = {
     "core.task": "Examples Task Tensors",
     "core.trainer": "fit",
     "families.flow.matching": "euler_path guided velocity_pair ResolutionSampler",
-    "families.gpt.head": "HeadLoss",
+    "families.gpt.model": "HeadLoss",
     "models.sampling": "Sampling",
     "recipes.chat": "ChatRecipe",
     "recipes.flow": "FlowRecipe",
