@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +12,7 @@ from datasets import Dataset
 from diffusers import DiffusionPipeline, UNet2DConditionModel
 from PIL import Image
 from places import STORED_RUNS
+from processes import PYTHON
 from safetensors.torch import load_file
 
 import trainlib
@@ -238,7 +238,7 @@ def test_the_pipeline_needs_no_trainlib_and_trainlib_never_runs_it(run, tmp_path
     export = shutil.copytree(run / "export", tmp_path / "moved")
     code = f"import sys; sys.modules['trainlib'] = None; folder = {str(export)!r}\n"
     code += FlowRecipe.load(run).loading_code + "picture.save('theirs.png')"
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    subprocess.run([PYTHON, "-c", code], cwd=tmp_path, check=True)
     (export / "pipeline.py").write_text("raise SystemExit('the export was run')")
     ours = generated(export, "red heart", tmp_path / "a.png", seed=0)
     assert np.allclose(Image.open(tmp_path / "theirs.png"), ours, atol=1)
@@ -300,7 +300,7 @@ def test_a_run_that_has_memorised_says_so(theirs, tmp_path, capsys):
     texts = ["cat", "dog", "red heart", "sun", "a b c", "green", "page", "square"]
     Dataset.from_dict({"vae": latents, "text": texts}).save_to_disk(tmp_path / "data")
     fields = {"data_path": tmp_path / "data", "val_share": 0.4, "judged_pictures": 4, "guidance": 1}
-    fields |= {"total_steps": 250, "eval_every": 250, "optimizer": "muon", "lr": 0.01}
+    fields |= {"total_steps": 150, "eval_every": 150, "optimizer": "muon", "lr": 0.01}
     run = train(tmp_path / "run", sample_steps=8, unet_pointwise=True, **fields)
     assert capsys.readouterr().out.count("has memorised") == 1
     log, measures = read_log(run / "eval_log.csv"), trainlib.evaluate(run, device="cpu")

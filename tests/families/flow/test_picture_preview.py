@@ -26,7 +26,7 @@ PREVIEWS = {
     "shards": lambda folder: {"data_path": with_splits(folder, "shards"), "batch_size": 2},
     "latents": lambda folder: {"data_path": with_splits(folder, "latents"), "batch_size": 2},
     "emoji": lambda _: {},
-    "scenes": lambda _: {"sample_set": "scenes"},
+    "scenes": lambda _: {"sample_set": "scenes", "sample_pictures": 20},
 }
 
 

@@ -321,8 +321,9 @@ def _latent_records(config: FlowConfig, files: Files, limit: int | None) -> Iter
                 f"{row.place}: 'vae' is no latent ({error}). Every latent must be channels x "
                 "height x width, with the same channels."
             ) from None
-        target = {"row": int(number) - 1, "channels": channels, "size": latent.shape[:0:-1]}
-        key = xxh3_64_hexdigest(latent.numpy().data) + str(target["size"])
+        _, height, width = latent.shape
+        target = {"row": int(number) - 1, "channels": channels, "size": (width, height)}
+        key = xxh3_64_hexdigest(latent.numpy().data, seed=width)
         yield Record(row.place, clean_caption(caption, config), target, key, file)
 
 
