@@ -179,9 +179,9 @@ def splits_by_name(root: Path, files: Sequence[Path], config: RecipeConfig) -> d
     return {f: "train" if suffix_of(f) in TEXT else named.get(f) or "train" for f in files}
 
 # %% ../../nbs/lib/data/sources.ipynb #7955844d
-def _splits_by_column(tables: Iterable[Path], how: Reading) -> list[str]:
+def _splits_by_column(files: Iterable[Path], how: Reading) -> list[str]:
     names: dict[str, None] = {}
-    for table in tables:
+    for table in (file for file in files if container(file, how) != "text"):
         with suppress(UserError):  # its recipe says what is wrong with it
             rows = read_rows(table, replace(how, row_limit=20_000_000), [["split"]])
             names |= dict.fromkeys(map(split_of, rows))
@@ -275,6 +275,50 @@ class Found:
     commit: str | None  # of a Hub data set
 
 
+def _unusable(file: Path, suffixes: Collection[str]) -> str | None:
+    # notice.txt beside notice.png is a caption.
+    media = (file.with_suffix(end) for end in suffixes if end not in (*TEXT, *TABLES, ""))
+    if _ABOUT.fullmatch(file.name) and not any(map(Path.exists, media)):
+        return DESCRIBES
+    if suffix_of(file) not in suffixes:
+        return f"this recipe reads no {suffix_of(file) or 'such'} files"
+    return None
+
+
+def _in_splits(root: Path, files: dict[Path, str], config: RecipeConfig) -> dict[str, list[Path]]:
+    """The files of each split, by the card or else by their names. Under "" are those of none."""
+    splits: dict[str, list[Path]] = {}
+    named = files if all(files.values()) else splits_by_name(root, list(files), config)
+    for file, split in named.items():
+        splits.setdefault(split, []).append(file)
+    return splits
+
+
+def _in_folder(
+    root: Path, config: RecipeConfig, suffixes: Collection[str], sift: Sift
+) -> tuple[dict[str, list[Path]], list[Path], dict[Path, str]]:
+    """The files of each split, all that are of use, and the reasons to leave the others out."""
+    every = every_file(root)
+    left_out = {file: why for file in every if (why := _unusable(file, suffixes))}
+    left_out |= {file: "a link that leads nowhere" for file in every if not file.is_file()}
+    usable = _configured(root, [file for file in every if file not in left_out], config)
+    left_out = {
+        file: "not in this configuration" for file in every if file not in usable
+    } | left_out
+    left_out |= sift(config, root, list(usable))
+    splits = _in_splits(
+        root, {file: usable[file] for file in usable if file not in left_out}, config
+    )
+    left_out |= dict.fromkeys(splits.pop("", ()), "in none of the folder's splits")
+    if not splits:
+        has = f"It has {', '.join(file.name for file in every[:3])}" if every else "It is empty"
+        raise UserError(
+            f"{root} has no {', '.join(suffixes)} files. {has}. For a file of another kind, name "
+            "the file."
+        )
+    return splits, list(usable), left_out
+
+
 def find(
     path: str | Path,
     config: RecipeConfig,
@@ -288,93 +332,44 @@ def find(
     With `few`, only the first shard of each split is downloaded.
     """
 
-    def named(root: Path, files: dict[Path, str]) -> dict[Path, str]:
-        return files if all(files.values()) else splits_by_name(root, list(files), config)
-
     def to_download(root: Path, every: list[Path]) -> Iterator[Path]:
-        usable = [f for f in every if suffix_of(f) in suffixes and not _ABOUT.fullmatch(f.name)]
-        splits = named(root, _configured(root, usable, config))
-        names = dict.fromkeys(filter(None, splits.values()))
-        if len(names) == 1:  # a column may name more
-            chosen: Collection[str | None] = names
-        else:
-            chosen = _choose(names, config, to_judge) if names else ()
-        are_shards = all(suffix_of(file) in TABLES for file in splits)
-        for name in (*chosen, *[""] * (not are_shards)):
-            files = [file for file in splits if splits[file] == name]
-            yield from files[:1] if few and are_shards else files
+        usable = [file for file in every if not _unusable(file, suffixes)]
+        splits = _in_splits(root, _configured(root, usable, config), config)
+        strays = splits.pop("", [])
+        are_shards = all(suffix_of(file) in TABLES for file in usable)
+        # A column of a single split may name more.
+        for name in filter(None, _choose(splits, config, to_judge) if len(splits) > 1 else splits):
+            yield from splits[name][: 1 if few and are_shards else None]
+        yield from () if are_shards else strays
 
-    commit = None
-    if is_hub_name(path):
-        path = _download(Path(path).as_posix(), to_download)
-        commit = path.name
-    root = existing(path)
-    folder = root if root.is_dir() else root.parent
-    left_out: dict[Path, str] = {}
-    every: list[Path] = []
-    files = {root: "train"}
-    if root.is_dir():
-        every = every_file(root)
-        left_out = {file: why for file in every if (why := _unusable(file, suffixes))}
-        files = _configured(root, [file for file in every if file not in left_out], config)
-        left_out = dict.fromkeys(every, "not in this configuration") | left_out
-        every = list(files)
-        sifted = sift(config, root, every)
-        files = named(root, {file: files[file] for file in files if file not in sifted})
-        left_out |= sifted | dict.fromkeys(files, "in none of the folder's splits")
-        files = {file: split for file, split in files.items() if split}
-        left_out = {file: why for file, why in left_out.items() if file not in files}
-    elif config.data_config:
+    on_the_hub = is_hub_name(path)
+    root = _download(Path(path).as_posix(), to_download) if on_the_hub else existing(path)
+    if root.is_file() and config.data_config:
         raise NoSuchPart("data_config", config.data_config, ())
-    if not files:
-        has = ", ".join(file.name for file in list(left_out)[:3])
-        has = f"It has {has}" if has else "It is empty"
-        raise UserError(
-            f"{root} has no {', '.join(suffixes)} files. {has}. "
-            "For a file of another kind, name the file."
-        )
+    alone: Any = {"train": [root]}, [], {}
+    paths, every, left_out = _in_folder(root, config, suffixes, sift) if root.is_dir() else alone
     how = Reading(config.encoding, config.data_format, config.class_names)
-    usual = Files(tuple(files), how, folder, to_judge, every)
-    splits = {
-        name: replace(usual, paths=tuple(file for file in files if files[file] == name))
-        for name in dict.fromkeys(files.values())
-    }
-    read = (
-        f
-        for f in every or files
-        if container(f, how) != "text" and left_out.get(f, BESIDE) == BESIDE
-    )
-    if len(splits) == 1 and (names := _splits_by_column(read, how)):
-        splits = {name: replace(usual, how=replace(how, split=name)) for name in names}
+    folder = root if root.is_dir() else root.parent
+    splits = {name: Files(tuple(paths[name]), how, folder, to_judge, every) for name in paths}
+    tables = (file for file in every or [root] if left_out.get(file, BESIDE) == BESIDE)
+    if len(splits) == 1 and (names := _splits_by_column(tables, how)):
+        [files] = splits.values()
+        splits = {name: replace(files, how=replace(how, split=name)) for name in names}
     first, second = _choose(splits, config, to_judge)
-    test = () if to_judge or first == "test" else tuple(f for f in files if files[f] == "test")
-    for name in splits.keys() - {first, second}:
-        left_out |= {
-            folder / splits[name].label(f): f"the {name} split" for f in splits[name].paths
-        }
-    held = replace(splits[second], held=True) if second and second != first else None
-    return Found(replace(splits[first], test=test), held, left_out, commit)
-
-
-def _unusable(file: Path, suffixes: Collection[str]) -> str | None:
-    if _ABOUT.fullmatch(file.name) and not (file.name[0].islower() and _has_twin(file)):
-        return DESCRIBES
-    if not file.is_file():
-        return "a link that leads nowhere"
-    if suffix_of(file) not in suffixes:
-        return f"this recipe reads no {suffix_of(file) or 'such'} files"
-    return None
-
-
-def _has_twin(file: Path) -> bool:
-    """Whether it may be a caption, as notice.txt is beside notice.png."""
-    twins = file.parent.glob(f"{glob.escape(file.stem)}.*")
-    return any(suffix_of(twin) not in (*TEXT, *TABLES) for twin in twins)
+    files = splits.pop(first)
+    held = splits.pop(second or "", None)
+    for name, other in splits.items():
+        left_out |= {folder / other.label(file): f"the {name} split" for file in other.paths}
+    if "test" in splits and not (to_judge or files.how.split):
+        files = replace(files, test=splits["test"].paths)
+    return Found(
+        files, held and replace(held, held=True), left_out, root.name if on_the_hub else None
+    )
 
 
 def size_of(path: str | Path | None) -> float:
     """The bytes of text at `path`, for a preset to suit itself to. Infinite if it is not here."""
     if not (path and (path := Path(path)).exists()):
         return math.inf
-    files = [f for f in every_file(path) if not _unusable(f, (*TEXT, *TABLES))]
+    files = [f for f in every_file(path) if f.is_file() and not _unusable(f, (*TEXT, *TABLES))]
     return sum(file.stat().st_size for file in (files if path.is_dir() else [path]))
