@@ -109,7 +109,8 @@ def test_an_unknown_setting_and_an_empty_record_of_prompts_are_named(own, tmp_pa
         assert re.search(f"{file}.*colour", capsys.readouterr().err)
     for file, text in {"q.txt": "one", "a.txt": "two\n", ".a.txt.prompts.json": "{}"}.items():
         (tmp_path / file).write_text(text)
-    assert run("generate", lone, "--prompts", tmp_path / "q.txt", "--out", tmp_path / "a.txt") == 2
+    whole = shutil.copytree(folder / "export", tmp_path / "whole")
+    assert run("generate", whole, "--prompts", tmp_path / "q.txt", "--out", tmp_path / "a.txt") == 2
     assert ".a.txt.prompts.json" in capsys.readouterr().err
 
 

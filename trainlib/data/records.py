@@ -72,8 +72,8 @@ class Ragged:
         np.save(file.with_suffix(".npy"), starts)
 
 
-class _Stored(Ragged):
-    def __getitem__(self, index: int) -> Any:
+class _Stored(Ragged, Sequence[Record]):
+    def __getitem__(self, index: Any) -> Any:
         return Record._make(marshal.loads(super().__getitem__(index)))
 
 # %% ../../nbs/lib/data/records.ipynb #71675f90
@@ -106,7 +106,7 @@ def _gather(found: Read, keep: Callable[[Record], object]) -> tuple[NDArray[Any]
 class Records:
     """Some usable records, which can be counted, indexed and looped over."""
 
-    store: Sequence[Record] | _Stored  # one for each row that was read, usable or not
+    store: Sequence[Record]  # one for each row that was read, usable or not
     table: NDArray[Any]
     skips: dict[str, str]  # the reason for each place
     files: Files
