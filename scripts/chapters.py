@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import datasets
+import huggingface_hub.constants
 import matplotlib
 import nbformat
 from IPython.core.interactiveshell import InteractiveShell
@@ -32,6 +34,8 @@ if __name__ == "__main__":
     chapters = sorted(path for pattern in patterns for path in NOTEBOOKS.glob(f"{pattern}.ipynb"))
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         os.environ |= {"TRAINLIB_CACHE": scratch, "HF_HUB_OFFLINE": "1"}
+        # Both read that variable on import, which is over by now.
+        huggingface_hub.constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = True
         shell = InteractiveShell.instance(
             colors="nocolor", config=Config(HistoryManager={"enabled": False})
         )

@@ -1,6 +1,7 @@
 """Every check of the project. `python course.py test` runs this inside .venv."""
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -12,30 +13,31 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import nbformat
-
 ROOT = Path(__file__).resolve().parents[1]
+SUPPORT = ROOT / "tests" / "support"
 Result = tuple[bool, str]
 CACHE = TemporaryDirectory(ignore_cleanup_errors=True)  # shared by the lessons, and not the user's
-FAMILIES = {  # its recipe, its lesson, and the words in the names of its tests
-    "gpt": ("gpt", "02", "gpt or test_text"),
-    "chat": ("chat", "03", "chat or dora"),
-    "scripted": ("scripted", "04", "scripted"),
-    "seq2seq": ("seq2seq", "05", "seq2seq or test_pairs"),
-    "speech": ("tts", "06", "tts or speech"),
-    "voice": ("voice", "06b", "voice or transcribe"),
-    "flow": ("flow", "07", "flow or pictures"),
+FAMILIES = {  # its folder in families/, its recipe and its lesson
+    "gpt": ("gpt", "gpt", "02"),
+    "chat": ("chat", "chat", "03"),
+    "scripted": ("scripted", "scripted", "04"),
+    "seq2seq": ("seq2seq", "seq2seq", "05"),
+    "speech": ("speech", "tts", "06"),
+    "voice": ("speech", "voice", "06b"),
+    "flow": ("flow", "flow", "07"),
 }
+
+paths = [str(SUPPORT / "start_up"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+os.environ |= {"OMP_NUM_THREADS": "1", "PYTHONUTF8": "1", "TRAINLIB_CACHE": CACHE.name}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles trainlib again
+sys.path.insert(0, str(SUPPORT))
+from processes import PYTHON  # noqa: E402  (its server starts here, and needs those variables)
 
 
 def run(*command: object, cwd: Path = ROOT) -> Result:
-    # Two checks run at once, and threads that compete for a core are slower than one.
-    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUTF8": "1"}
-    env["TRAINLIB_CACHE"] = CACHE.name
-    paths = [str(ROOT / "tests" / "support" / "start_up"), os.environ.get("PYTHONPATH")]
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     words = [str(word) for word in command]
-    done = subprocess.run(words, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    done = subprocess.run(words, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     return done.returncode == 0, done.stdout.decode(errors="replace")
 
 
@@ -59,38 +61,42 @@ def export_drift() -> Result:
 
 def lesson(notebook: Path) -> Result:
     """Run a lesson briefly, and then try its exercises' checks on right and wrong answers."""
-    cells, grader = nbformat.read(notebook, 4), str(ROOT / "tests/wrong_answers/grade.py")
-    grading = f"import runpy\nrunpy.run_path({grader!r})['grade']({str(notebook)!r}, globals())"
-    cells.cells.append(nbformat.v4.new_code_cell(grading))
+    content = json.loads(notebook.read_bytes())
+    grader = str(ROOT / "tests/wrong_answers/grade.py")
+    source = f"import runpy\nrunpy.run_path({grader!r})['grade']({str(notebook)!r}, globals())"
+    empty = {"metadata": {}, "outputs": [], "execution_count": None}
+    content["cells"].append({"cell_type": "code", "id": "grading", "source": source} | empty)
+    options = ["-p", "preset", "smoke", "-p", "device", "cpu"]
+    options += ["--no-progress-bar", "--no-request-save-on-cell-execute"]
     with TemporaryDirectory() as scratch:
-        nbformat.write(cells, Path(scratch, "in.ipynb"))
-        options = ["-p", "preset", "smoke", "-p", "device", "cpu", "--no-progress-bar"]
-        passed, output = run("papermill", "in.ipynb", "out.ipynb", *options, cwd=Path(scratch))
+        Path(scratch, "in.ipynb").write_text(json.dumps(content))
+        command = [PYTHON, "-m", "papermill", "in.ipynb", "out.ipynb", *options]
+        passed, output = run(*command, cwd=Path(scratch))
     return passed, "" if passed else output
 
 
 def plan(only: str | None, slow: bool) -> dict[str, Callable[[], Result]]:
-    """The checks of everything, of one family or of one lesson."""
+    """The checks of everything, of one family or of one lesson. The longest comes first."""
     pytest = ["pytest", "-q", "--durations=5", *["-m", ""] * slow]
-    chapters = [sys.executable, ROOT / "scripts" / "chapters.py"]
-    checks: dict[str, Callable[[], Result]] = {
+    chapters = [PYTHON, ROOT / "scripts" / "chapters.py"]
+    checks: dict[str, Callable[[], Result]] = {}
+    if only in FAMILIES:
+        folder, recipe, only = FAMILIES[only]
+        # pytest looks for these in the names of a test, its cases, its file and its folders.
+        checks["pytest"] = partial(run, *pytest, "-k", f"{folder} or {recipe} or {only}_")
+        checks["chapters"] = partial(run, *chapters, f"families/{folder}/*", f"recipes/{recipe}")
+    elif only:
+        of_lessons = "tests/course/test_notebooks.py"
+        checks["pytest"] = partial(run, *pytest, of_lessons, "-k", f"{only}_ or links")
+    else:
+        checks["pytest"] = partial(run, *pytest, "-n2", "--dist=loadfile", "--no-loadscope-reorder")
+        checks["chapters"] = partial(run, *chapters)
+    checks |= {
         "ruff": partial(run, "ruff", "check"),
         "ruff format": partial(run, "ruff", "format", "--check"),
         "export drift": export_drift,
         "mypy": partial(run, "mypy"),
     }
-    if only in FAMILIES:
-        family = "speech" if only == "voice" else only
-        recipe, only, words = FAMILIES[only]
-        checks["chapters"] = partial(run, *chapters, f"families/{family}/*", f"recipes/{recipe}")
-        checks["pytest"] = partial(run, *pytest, "-k", f"{words} or {only}_")
-    elif only:
-        checks["pytest"] = partial(
-            run, *pytest, "tests/course/test_notebooks.py", "-k", f"{only}_ or links"
-        )
-    else:
-        checks["chapters"] = partial(run, *chapters)
-        checks["pytest"] = partial(run, *pytest, "-n2", "--dist=loadfile", "--no-loadscope-reorder")
     for notebook in sorted(ROOT.glob(f"nbs/{only or '[0-9]*'}_*.ipynb"), reverse=True):
         checks[notebook.stem] = partial(lesson, notebook)
     return checks
@@ -103,7 +109,6 @@ def main() -> int:
     parser.add_argument("--slow", action="store_true", help="also installs, a browser, downloads")
     args = parser.parse_args()
     checks = plan(args.only, args.slow)
-    alone = [] if args.only else ["pytest"]  # it then uses both cores by itself
 
     def attempt(name: str) -> bool:
         began = time.monotonic()
@@ -112,9 +117,9 @@ def main() -> int:
         print(f"{verdict}\n{output}".rstrip(), flush=True)
         return passed
 
+    # The other checks run beside pytest's two workers, and take a core whenever a test waits.
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(attempt, [name for name in checks if name not in alone]))
-    results += map(attempt, alone)
+        results = list(pool.map(attempt, checks))
     print(f"checks: {sum(results)} passed, {results.count(False)} failed")
     return 0 if all(results) else 1
 
