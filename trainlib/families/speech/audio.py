@@ -121,7 +121,8 @@ def read_speech(path: str | Path, rate: int = MEL_RATE, max_seconds: float = mat
     window = rate // 100  # of 10 ms. Five stay at each end
     loudness = F.pad(wave, (0, -len(wave) % window)).view(-1, window).square().mean(1).sqrt()
     loud = (loudness > 0.01 * loudness.max()).nonzero()
-    return wave[max(loud[0] - 5, 0) * window : (loud[-1] + 6) * window] * (0.7 / wave.abs().max())
+    start = max(int(loud[0]) - 5, 0) * window
+    return wave[start : (loud[-1] + 6) * window] * (0.7 / wave.abs().max())
 
 # %% ../../../nbs/lib/families/speech/audio.ipynb #419d29a8
 MEL_HOP = 160
