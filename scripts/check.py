@@ -29,7 +29,11 @@ FAMILIES = {  # its folder in families/, its recipe and its lesson
 
 paths = [str(SUPPORT / "start_up"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-os.environ |= {"OMP_NUM_THREADS": "1", "PYTHONUTF8": "1", "TRAINLIB_CACHE": CACHE.name}
+os.environ |= {"PYTHONUTF8": "1", "TRAINLIB_CACHE": CACHE.name}
+# Several processes run at once, and threads that compete for a core are slower than one.
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+# glibc keeps freed memory, where it would fetch new pages from the system for each large tensor.
+os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(2**28), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles trainlib again
 sys.path.insert(0, str(SUPPORT))
 from processes import PYTHON  # noqa: E402  (its server starts here, and needs those variables)
