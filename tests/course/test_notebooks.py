@@ -11,6 +11,7 @@ import time
 import nbformat
 import pytest
 from places import ROOT
+from processes import PYTHON
 
 from trainlib.commands.main import main
 from trainlib.core.checkpoints import Checkpoints
@@ -97,9 +98,8 @@ def test_plain_papermill_and_trainlib_run_refuse_a_lost_parameter(
         tagged(notebook, "parameters")[0].metadata.tags = []
     nbformat.write(notebook, tmp_path / "in.ipynb")
     words = [str(tmp_path / "in.ipynb"), str(tmp_path / "out.ipynb"), "-p", name, "1"]
-    done = subprocess.run(
-        [sys.executable, "-m", "papermill", *words], capture_output=True, text=True
-    )
+    python = sys.executable if keep_tag else PYTHON  # once in a kernel that starts from nothing
+    done = subprocess.run([python, "-m", "papermill", *words], capture_output=True, text=True)
     assert done.returncode != 0 and message in done.stderr
     assert main(["run", *words]) == 2
     assert message in capsys.readouterr().err
@@ -107,7 +107,7 @@ def test_plain_papermill_and_trainlib_run_refuse_a_lost_parameter(
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 def test_a_lesson_on_own_text_saves_when_terminated_and_then_continues(tmp_path, play):
-    command = [sys.executable, "-m", "trainlib", "run", str(LESSONS[1]), "out.ipynb"]
+    command = [PYTHON, "-m", "trainlib", "run", str(LESSONS[1]), "out.ipynb"]
     given = {"preset": "smoke", "data_path": play, "save_dir": "run", "total_steps": 200}
     for name, value in (given | {"eval_every": 200}).items():
         command += ["-p", name, str(value)]

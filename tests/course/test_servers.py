@@ -9,7 +9,7 @@ import time
 
 import pytest
 from places import ROOT
-from toy import TORCHRUN
+from processes import TORCHRUN
 
 from trainlib.core.checkpoints import Checkpoints
 from trainlib.core.reporting import read_log

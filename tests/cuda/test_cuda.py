@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from toy import TORCHRUN, At, Tagger, examples, flat, train
+from processes import TORCHRUN
+from toy import At, Tagger, examples, flat, train
 
 import trainlib
 from trainlib.core.config import TrainConfig

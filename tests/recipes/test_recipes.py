@@ -7,8 +7,9 @@ import sys
 
 import pytest
 from places import SUPPORT
+from processes import TORCHRUN
 from small import out_for
-from toy import TORCHRUN, At, files_limited_to
+from toy import At, files_limited_to
 
 import trainlib
 from trainlib.commands.main import main
