@@ -138,7 +138,17 @@ def test_the_files_that_a_table_names_are_never_written(name, trained, tmp_path,
     (table := tmp_path / "table.csv").write_text("\n".join(["file_name,text,review", *rows]))
     small.train(name, tmp_path / "run", data_path=table, total_steps=1)
     before = contents(tmp_path)
-    for file in (table, *files):
+    for file in (table, *files, *folder.glob("*.txt")):
         assert run("compare", tmp_path / "run", tmp_path / "run", "--out", file, "--overwrite") == 2
         assert "an input that must stay" in capsys.readouterr().err, file
     assert contents(tmp_path) == before
+
+
+@posix
+def test_a_file_that_the_data_links_to_is_never_written(trained, tmp_path):
+    folder = shutil.copytree(trained("flow")[0], tmp_path / "pics")
+    caption = (folder / "0.txt").rename(tmp_path / "caption.png")
+    (folder / "0.txt").symlink_to(caption)
+    small.train("flow", tmp_path / "run", data_path=folder, total_steps=1)
+    assert run("compare", tmp_path / "run", tmp_path / "run", "--out", caption, "--overwrite") == 2
+    assert caption.read_text() == "all red"

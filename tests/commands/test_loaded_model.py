@@ -10,7 +10,6 @@ import trainlib
 from trainlib.commands.main import main
 from trainlib.core.errors import UserError
 from trainlib.data.tokenizers import train_tokenizer
-from trainlib.families.chat.chat_format import ChatFormat
 
 TEXT = ["gpt", "scripted", "chat", "seq2seq"]
 
@@ -111,7 +110,7 @@ def test_a_long_conversation_drops_its_oldest_turns(talker, capsys):
     assert "dropping its oldest 2 messages" in capsys.readouterr().out
     kept = list(conversation.messages)
     assert 2 < len(kept) < 16 and kept[-2]["content"] == "Who? 7" and kept[0]["role"] == "user"
-    assert len(ChatFormat(model._opened.chat.tokenizer).encode(kept).ids) <= 96
+    assert len(model.opened.format.encode(kept, prompting=False)) <= 96
     with pytest.raises(UserError, match="Shorten it"):
         conversation.say("a" * 200)
     assert conversation.messages == kept

@@ -54,13 +54,13 @@ def test_a_terminal_gets_colour(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".parquet", ".arrow"])
 def test_large_data_is_estimated_from_a_sample(tmp_path, capsys, monkeypatch, suffix):
-    monkeypatch.setattr(trainlib.Seq2SeqRecipe, "sample_bytes", 50_000)
+    monkeypatch.setattr(trainlib.Seq2SeqRecipe, "sample_bytes", 200_000)
     rows = [
-        {"text": f"{hash(str(n)):x} and\n{n:06}" * 3, "target": f"{n:06}"} for n in range(10_000)
+        {"text": f"{hash(str(n)):x} and\n{n:06}" * 3, "target": f"{n:06}"} for n in range(40_000)
     ]
     (tmp_path / f"a{suffix}").write_bytes(as_bytes(suffix, rows))
     found = trainlib.preview("seq2seq", "smoke", data_path=tmp_path / f"a{suffix}")
     assert found["sampled"] and found["train"] + found["held_out"] == pytest.approx(
-        10_000, rel=0.12
+        40_000, rel=0.12
     )
     assert "this is a sample of" in capsys.readouterr().out

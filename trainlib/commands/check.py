@@ -69,14 +69,11 @@ _CACHES = (
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    variables = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUTF8": "1"}
-    variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    variables = os.environ | dict.fromkeys(_CACHES.split(), str(folder))
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # of a launcher
         variables.pop(name, None)
-    for name in _CACHES.split():
-        (folder / name).mkdir()
-        variables[name] = str(folder / name)
-    return variables
+    places = os.pathsep.join(map(os.path.abspath, sys.path))
+    return variables | {"HF_HUB_OFFLINE": "1", "PYTHONUTF8": "1", "PYTHONPATH": places}
 
 
 def _scrubbed(value: Any, scratch: Path) -> Any:

@@ -340,9 +340,9 @@ def _trial(kind: Kind, config: RecipeConfig, run: str) -> dict[str, Any]:
     recipe, batch, val = _set_up(kind, config)
     start = {name: w.detach().to("cpu", copy=True) for name, w in recipe.saved_weights().items()}
     _until_stopped(recipe, run, batch, val, watcher)
-    recipe = kind.build(config)  # it knows only what the checkpoint says
+    recipe, batch, val = _set_up(kind, config)  # it knows only what the checkpoint says
     paths = _until_stopped(recipe, run, batch, val, watcher)
-    recipe = kind.build(config.replace(precision="fp32", cuda_graphs=False))
+    recipe, batch, _ = _set_up(kind, config.replace(precision="fp32", cuda_graphs=False))
     load_weights(recipe.saved_weights(), start, "the fast run's first weights")
     in_fp32 = paths["precision"] == "fp32" and "8bit" not in paths["optimizer"]
     exact = in_fp32 and pick_device(config.device).type == "cpu"

@@ -60,7 +60,10 @@ def _sources(run: Path, recipe: "Kind | None") -> Iterator[Path]:
         kind = recipe or recipe_of(run)
         parts = kind.parts(kind.stored_config(run))
         for records in (parts.train, parts.held):
-            yield from (Path(record.file) for record in records.store if record.file)
+            yield from records.files.every  # a folder's files may be links that lead out of it
+            for record in records.store:
+                if record.file:
+                    yield from (Path(record.file), Path(record.file).with_suffix(".txt"))
 
 
 def is_stream(out: Path) -> bool:

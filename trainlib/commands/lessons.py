@@ -13,7 +13,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import nbformat
 import papermill
 from jupyter_client.manager import KernelManager
 
@@ -65,18 +64,14 @@ def copy_command(line: CommandLine) -> None:
 
 # %% ../../nbs/lib/commands/lessons.ipynb #731dd1dc
 def _check(lesson: Path, parameters: dict[str, Any]) -> None:
-    from trainlib.lessons import assigned_names
-
     try:
-        cells = nbformat.read(lesson, as_version=4).cells
-    except Exception:  # nbformat raises whatever its first look at the contents does
+        known = papermill.inspect_notebook(lesson)
+    except Exception:  # it raises whatever its first look at the contents does
         raise UserError(f"{lesson} is not a Jupyter notebook. Name a lesson's .ipynb.") from None
-    tagged = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
-    for name in parameters:
-        if not tagged:
-            raise UserError(f"{lesson} has no cell tagged `parameters`, so it cannot take any.")
-        if name not in (known := assigned_names(tagged[0])):
-            raise unknown("parameter", name, known)
+    if parameters and not known:
+        raise UserError(f"{lesson} has no cell tagged `parameters`, so it cannot take any.")
+    for name in parameters.keys() - known:
+        raise unknown("parameter", name, known)
 
 
 def run_lesson(
