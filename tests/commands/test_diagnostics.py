@@ -135,6 +135,7 @@ def test_a_trial_has_the_presets_paths_at_the_devices_sizes(
         wanted = kind.config_class.from_preset(preset, device="cpu")
         for field in ("compile", "cuda_graphs", "precision", "gradient_checkpointing", "ema_decay"):
             assert getattr(config, field) == getattr(wanted, field)
+        assert config.start_lr == 0
         in_8_bits = (name, preset) == ("flow", "full")
         assert config.optimizer == ("paged_adamw8bit" if in_8_bits else wanted.optimizer)
         assert (config.preset, config.examples_per_update) == (sizes, sized.batch_size)

@@ -182,6 +182,7 @@ def _trial_config(kind: Kind, preset: str, device: str, folder: Path) -> RecipeC
         accumulate_steps=1,
         # With no warm-up, a large model needs a low rate, or rounding would grow into chaos.
         lr=min(sized.lr, 3e-4) if cuda else sized.lr,
+        start_lr=0.0,
         schedule="constant",
         eval_examples=2,
         save_each_epoch=False,

@@ -106,10 +106,10 @@ def export(
         with Guard([run], (), overwrite, kind).writing(expanded(gguf)) as draft:
             if (name := kind.config_class.recipe) not in ("gpt", "chat"):
                 raise refusal(f"a {name} model")
-            if replaces_export or Checkpoints(run).present():
-                source = _temporary(_loaded(kind, run, checkpoint, device, dtype and "fp32"))
-            else:
+            if checkpoint is None and not Checkpoints(run).present():
                 source = exported(kind, run, device)
+            else:
+                source = _temporary(_loaded(kind, run, checkpoint, device, dtype and "fp32"))
             with source as folder:
                 write_gguf(folder, draft, dtype)
     if replaces_export:

@@ -150,7 +150,7 @@ def run_command(line: CommandLine) -> None:
         run_lesson, "LESSON OUT", lesson="the notebook to run", out="its copy, with the outputs"
     )
     values = line.values()
-    parameters = {}
+    parameters: dict[str, Any] = {}
     for file in values.pop("parameters_file", []):
         parameters |= read_settings(existing(file))
     parameters.update(values.pop("parameters", []))
