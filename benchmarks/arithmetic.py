@@ -55,10 +55,9 @@ def scripted(recipe: Any, examples: Any, rows: Rows) -> float:
 
 def chat(recipe: Any, examples: Any, rows: Rows) -> float:
     """Every token passes through the blocks, but only replies need the head."""
-    start, stop = examples.table[rows.indices, :2].T
     blocks = _cost(w for block in recipe.blocks() for w in block.parameters())
     head = _cost(recipe.model.get_output_embeddings().parameters())
-    return int((stop - start - 1).sum()) * blocks + examples.targets(rows) * head
+    return int(examples.lengths[rows.indices].sum()) * blocks + examples.targets(rows) * head
 
 
 def seq2seq(recipe: Any, examples: Any, rows: Rows) -> float:

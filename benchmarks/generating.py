@@ -10,8 +10,8 @@ from benchmarks.harness import Case, Job
 from benchmarks.language import SMALL_CHAT, SMALL_GPT
 from trainlib.data.files import sample_path
 from trainlib.data.tokenizers import encode, load_tokenizer
-from trainlib.families.chat.causal import load_causal
-from trainlib.models.sampling import Sampling
+from trainlib.families.chat.causal import continue_prompts, load_causal
+from trainlib.models.sampling import Chooser, Sampling
 
 PROMPTS, TOKENS = 32, 16
 
@@ -23,7 +23,7 @@ def _setting(job: Job) -> tuple[Path, list[list[list[int]]]]:
     lines = sample_path("commands/train.txt").read_text("utf-8").splitlines()
     texts = [line.partition(" | ")[0] for line in lines[: PROMPTS * job.steps]]
     if job.config.recipe == "chat":
-        ids = [job.recipe.chat._prompt([{"role": "user", "content": text}]) for text in texts]
+        ids = [job.recipe.chat.encode([{"role": "user", "content": text}]) for text in texts]
     else:
         ids = encode(load_tokenizer(folder), texts)
     return folder, [ids[start : start + PROMPTS] for start in range(0, len(ids), PROMPTS)]
@@ -37,12 +37,17 @@ def _count(job: Job, written: list[list[int]]) -> None:
 
 def ours(job: Job) -> None:
     folder, rounds = _setting(job)
-    opened = job.recipe._open(folder, job.config.device)
-    write = opened.tokens if job.config.recipe == "chat" else opened.after
+    if job.config.recipe == "chat":
+        opened = job.recipe.open(folder, job.config.device)
+        choose = Chooser(Sampling(0), [0] * PROMPTS, len(opened.format.tokenizer))
+        write = partial(continue_prompts, opened.model, choose=choose)
+    else:
+        recipe = job.recipe.load(folder, device=job.config.device)
+        write = partial(recipe.after, how=Sampling(0), seeds=[0] * PROMPTS)
     for prompts in rounds:
-        _count(job, write(prompts, TOKENS, Sampling(0), [0] * PROMPTS))
+        _count(job, write(prompts, TOKENS))
     with job.profiling():
-        write(rounds[0], TOKENS, Sampling(0), [0] * PROMPTS)
+        write(rounds[0], TOKENS)
 
 
 def peer(job: Job, **options: Any) -> None:

@@ -112,12 +112,8 @@ def chat_trainer(job: Job, packing: bool, compile: bool = False) -> None:
     from datasets import Dataset
 
     def conversation(index: int) -> dict[str, list[int]]:
-        place = slice(*job.train.table[index, :2])
-        ids = job.train.tokens[place].astype("int64")
-        return {
-            "input_ids": ids.tolist(),
-            "labels": np.where(job.train.is_target[place], ids, IGNORE).tolist(),
-        }
+        ids, is_target = job.train.marked(index)
+        return {"input_ids": ids, "labels": np.where(is_target, ids, IGNORE).tolist()}
 
     sets = [Dataset.from_list(list(map(conversation, rows.indices))) for rows in job.rows]
     stock_trainer(

@@ -369,7 +369,8 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
 
     def examples(self, records: Records, training: bool) -> Pairs:
         pairs = Pairs(records, self.tokenizer, self.form, self.config.cache)
-        if cut := records.take(pairs.truncated):
+        cut = records.take(pairs.truncated)
+        if cut and not (training and self.stored):  # a run that has begun has said so
             role = "training" if training else "held-out"
             notice(
                 f"Truncated {len(cut):,} of {len(pairs):,} {role} pairs, the first at "
@@ -394,7 +395,9 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
         sources, targets = train.lengths.T
         lengths = {"tokens in a text": sources, "tokens in a target": targets}
         cut = len(train.truncated) + len(held.truncated)
-        return Survey(len(train), len(held), "pairs", lengths, shown, updates, cut)
+        names = filter(None, [config.target_path, config.val_target_path])
+        notes = [f"Targets are read from {name}." for name in names]
+        return Survey(len(train), len(held), "pairs", lengths, shown, updates, cut, notes=notes)
 
     def initialize(self) -> None:
         if self.config.from_config:

@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -151,7 +151,11 @@ def resize_tables(model: Model, tokens: int) -> set[Tensor]:
     return {layer.weight for layer in layers if layer}
 
 # %% ../../../nbs/lib/families/seq2seq/model.ipynb #74d9cd40
-def _trades(model: Model) -> Iterator[tuple[list[nn.Module], list[nn.Module]]]:
+class _Layer(Protocol):
+    weight: nn.Parameter
+
+
+def _trades(model: Model) -> Iterator[tuple[list[_Layer], list[_Layer]]]:
     """Layers to scale up, and layers to scale down."""
     writers = [model.shared]
     memory_readers = []

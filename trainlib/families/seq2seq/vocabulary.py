@@ -216,7 +216,7 @@ def add_layout(tokenizer: Tokenizer, texts: Iterable[str], reason: str = "") -> 
     backend = deepcopy(tokenizer.backend_tokenizer)
     backend.no_truncation()
     own = backend.normalizer
-    steps = own if isinstance(own, normalizers.Sequence) else [own]
+    steps: Any = own if isinstance(own, normalizers.Sequence) else [own]
     backend.normalizer = normalizers.Sequence(
         [
             Replace(Regex(r"\r\n?"), "\n"),
@@ -263,7 +263,7 @@ def align(pairs: _PairsOfIds, size: int) -> Tensor:
     kinds, kind = np.unique(np.concatenate(links), return_inverse=True)
     place = np.repeat(np.arange(len(places)), places)  # the target position of each link
     where = np.array(np.divmod(kinds, size))  # each kind's target token, and its source token
-    counts = np.ones(len(kinds))
+    counts: Any = np.ones(len(kinds))
     for _ in range(8):
         shares = (counts / np.bincount(where[1], counts)[where[1]])[kind]
         counts = np.bincount(kind, shares / np.bincount(place, shares)[place])
