@@ -357,7 +357,9 @@ class ChatRecipe(Recipe[ChatConfig]):
             trains_markers = not config.from_config and causal.never_ends(model, chat)
         dora.add_adapters(model, config.adapter, config.targets)
         if trains_markers:
-            model.marker_head = dora.MarkerRows(model, markers, self.stored.get("began", 4) > 3)
+            model.marker_head = dora.MarkerRows(
+                model, markers, upgrade.amplifies_markers(self.stored)
+            )
 
     @classmethod
     def records(cls, config: ChatConfig, files: Files) -> Records:
