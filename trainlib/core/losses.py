@@ -7,7 +7,6 @@ __all__ = ['IGNORE', 'Loss', 'token_loss', 'MedianBalancer']
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -57,7 +56,8 @@ class MedianBalancer:
     """
 
     def __init__(self, shares: Mapping[str, float], window: int = 256) -> None:
-        self.shares, self.window = dict(shares), window
+        self.shares = dict(shares)
+        self.window = window
         self.history: dict[str, list[float]] = {name: [] for name in shares}
         self.weights = {name: torch.tensor(float(share)) for name, share in shares.items()}
 
@@ -72,7 +72,7 @@ class MedianBalancer:
     def to(self, device: torch.device) -> None:
         self.weights = {name: weight.to(device) for name, weight in self.weights.items()}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, list[float]]:
         return dict(self.history)
 
     def load_state_dict(self, state: Mapping[str, list[float]]) -> None:

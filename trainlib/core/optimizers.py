@@ -6,18 +6,21 @@ __all__ = ['orthogonalize', 'Muon', 'EMA', 'SNOO', 'PercentileClip', 'choose_opt
 # %% ../../nbs/lib/core/optimizers.ipynb #357d7e34
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
 
 from .config import TrainConfig
 from .errors import UserError, notice
-from .hardware import Hardware, gpu_memory, import_bitsandbytes
+from .hardware import Hardware, gpu_memory, import_bitsandbytes, is_modern_gpu
 from .weights import laid_out_like
 
 # %% ../../nbs/lib/core/optimizers.ipynb #76988a69
@@ -26,7 +29,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     tall = matrices.size(1) > matrices.size(2)
     x = matrices.mT if tall else matrices  # the Gram matrix is then the smaller of the two
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
-    if x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 8:
+    if is_modern_gpu(x.device):
         x = x.bfloat16()
     for _ in range(5):
         gram = x @ x.mT
@@ -36,11 +39,11 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return (x.mT if tall else x).to(matrices.dtype, memory_format=torch.contiguous_format)
 
 # %% ../../nbs/lib/core/optimizers.ipynb #27ee6ad7
-class Muon(torch.optim.Optimizer):
+class Muon(Optimizer):
     """Orthogonalised Nesterov momentum, for matrices, stacks of matrices and convolutions."""
 
     def __init__(
-        self, params: Iterable[Any], lr: float, weight_decay: float = 0.0, momentum: float = 0.95
+        self, params: ParamsT, lr: float, weight_decay: float = 0.0, momentum: float = 0.95
     ) -> None:
         defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "flatten": False}
         super().__init__(params, defaults)
@@ -74,7 +77,8 @@ class EMA:
     """An exponential moving average of some live weights."""
 
     def __init__(self, weights: Mapping[str, Tensor], decay: float) -> None:
-        self.weights, self.decay = dict(weights), decay
+        self.weights = weights
+        self.decay = decay
         self.average = {name: weight.detach().clone() for name, weight in weights.items()}
 
     @torch.no_grad()
@@ -106,7 +110,10 @@ class SNOO:
     def __init__(
         self, weights: Mapping[str, Tensor], every: int, lr: float, momentum: float
     ) -> None:
-        self.weights, self.every, self.lr, self.momentum = dict(weights), every, lr, momentum
+        self.weights = weights
+        self.every = every
+        self.lr = lr
+        self.momentum = momentum
         self.slow = {name: weight.detach().clone() for name, weight in weights.items()}
         self.velocity = {name: torch.zeros_like(slow) for name, slow in self.slow.items()}
 
@@ -149,106 +156,105 @@ def choose_optimizer(model: nn.Module, config: TrainConfig, hardware: Hardware) 
     if config.optimizer != "auto":
         return config
     # A weight that trains costs 16 bytes with its gradient and moments. Activations need the rest.
-    size = sum(
-        w.numel() * (16 if w.requires_grad else w.element_size()) for w in model.parameters()
-    )
+    size = sum(16 * w.numel() if w.requires_grad else w.nbytes for w in model.parameters())
     roomy = config.fsdp or size < 0.4 * (gpu_memory(hardware.device) or math.inf)
-    roomy = bool(hardware.smallest(int(roomy)))
-    return replace(config, optimizer="adamw" if roomy else "paged_adamw8bit")
+    return replace(config, optimizer="adamw" if hardware.smallest(roomy) else "paged_adamw8bit")
 
 
-def _adamw(weights: list[Tensor], kind: str, weight_decay: float, **shared: Any) -> Optimizer:
-    groups = [
-        {"params": [w for w in weights if w.ndim >= 2], "weight_decay": weight_decay},
-        {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
-    ]
-    groups = [group for group in groups if group["params"]]
-    if not kind.endswith("8bit"):
-        return torch.optim.AdamW(groups, fused=True, **shared)
-    import_bitsandbytes()
-    from bitsandbytes import optim
+def _adamw_for(name: str, device: torch.device) -> Callable[..., Optimizer]:
+    """The AdamW that the setting `name` asks for, or the nearest that `device` has."""
+    if name.endswith("8bit") and device.type == "mps":
+        notice("8-bit optimizers do not run on mps: using adamw.")
+    elif name.endswith("8bit"):
+        import_bitsandbytes()
+        from bitsandbytes.optim import AdamW8bit, PagedAdamW8bit
 
-    paged = kind.startswith("paged") and weights[0].is_cuda
-    return (optim.PagedAdamW8bit if paged else optim.AdamW8bit)(groups, **shared)
+        if name.startswith("paged"):
+            if device.type == "cuda":
+                return PagedAdamW8bit
+            notice("Paging needs CUDA: using adamw8bit.")
+        return AdamW8bit
+    return partial(torch.optim.AdamW, fused=True)
 
 
-def _optimizers(
-    weights: Mapping[str, Tensor], model: nn.Module, kind: str, spared: Sequence[str], **rates: Any
-) -> list[Optimizer]:
-    def owned_by(layer: Any) -> set[int]:
-        return {id(w) for m in model.modules() if isinstance(m, layer) for w in m.parameters(False)}
-
-    stacks: list[Tensor] = []
-    kernels: list[Tensor] = []
-    rest: list[Tensor] = []
-    tables, convolutions = owned_by(nn.Embedding), owned_by(nn.modules.conv._ConvNd)
-    for name, weight in weights.items():
-        hidden = id(weight) not in tables and not any(part in name for part in spared)
-        if kind == "muon" and hidden and sum(n > 1 for n in weight.shape) >= 2:
-            (kernels if id(weight) in convolutions else stacks).append(weight)
-        else:
-            rest.append(weight)
-    optimizers = [_adamw(rest, kind, **rates)] if rest else []
-    if stacks or kernels:
-        groups = [{"params": stacks}, {"params": kernels, "flatten": True}]
-        optimizers.append(Muon(groups, rates["lr"], rates["weight_decay"]))
-    return optimizers
+def _for_muon(model: nn.Module, spared: Sequence[str]) -> dict[Tensor, bool]:
+    """The weights that Muon takes, and whether each is a convolution's."""
+    found: dict[Tensor, bool] = {}
+    for name, weight in model.named_parameters():
+        if sum(size > 1 for size in weight.shape) >= 2 and not any(part in name for part in spared):
+            found[weight] = False
+    for module in model.modules():
+        for weight in found.keys() & module.parameters(recurse=False):
+            if isinstance(module, nn.Embedding):
+                del found[weight]
+            elif isinstance(module, _ConvNd):
+                found[weight] = True
+    return found
 
 # %% ../../nbs/lib/core/optimizers.ipynb #a7906f8b
 class Updater:
-    """The optimizers of a model's trainable weights, with everything else that follows them."""
+    """The optimizers of a model's weights, with everything else that follows them."""
 
     def __init__(
         self,
         model: nn.Module,
         config: TrainConfig,
         not_for_muon: Sequence[str] = (),
-        extra: Mapping[str, Tensor] | None = None,
+        extra: Mapping[str, Tensor] = {},
     ) -> None:
-        self._extra = dict(extra or {})
-        self._candidates: dict[str, Tensor] = dict(model.named_parameters()) | self._extra
-        self._model, self._config, self._spared = model, config, not_for_muon
-        self._device = next(w.device for w in self._candidates.values() if w.requires_grad)
-        self._kind: str = config.optimizer
-        if self._kind.endswith("8bit") and self._device.type == "mps":
-            notice("8-bit optimizers do not run on mps: using adamw.")
-            self._kind = "adamw"
-        elif self._kind.startswith("paged") and self._device.type != "cuda":
-            notice("Paging needs CUDA: using adamw8bit.")
+        self._config = config
+        self._all = {**dict(model.named_parameters()), **extra}
+        self.names = {weight: name for name, weight in self._all.items()}
+        self._device = next(weight.device for weight in self.names if weight.requires_grad)
+        self._adamw = _adamw_for(config.optimizer, self._device)
+        self._for_muon = _for_muon(model, not_for_muon) if config.optimizer == "muon" else {}
+        parts = [[weight] for weight in self.names] if config.fused_backward else [list(self.names)]
+        self.optimizers = [optimizer for part in parts for optimizer in self._optimizers(part)]
         self.applied = 0  # updates that were not skipped
         self._begin(())
 
+    def _optimizers(self, weights: list[Tensor]) -> Iterator[Optimizer]:
+        config = self._config
+        if rest := [weight for weight in weights if weight not in self._for_muon]:
+            groups = [
+                {"params": [w for w in rest if w.ndim >= 2], "weight_decay": config.weight_decay},
+                {"params": [w for w in rest if w.ndim < 2], "weight_decay": 0.0},
+            ]
+            yield self._adamw(groups, config.lr, (config.beta1, config.beta2), config.eps)
+        if len(rest) < len(weights):
+            groups = [
+                {"params": [w for w in weights if self._for_muon.get(w) is flat], "flatten": flat}
+                for flat in (False, True)
+            ]
+            yield Muon(groups, config.lr, config.weight_decay)
+
     def _begin(self, earlier: Collection[str]) -> None:
-        """Start with no memory, for the weights that train now and those that did `earlier`."""
-        config, named = self._config, self._candidates.items()
-        self.weights = {name: w for name, w in named if w.requires_grad or name in earlier}
-        rates = {
-            "lr": config.lr,
-            "weight_decay": config.weight_decay,
-            "betas": (config.beta1, config.beta2),
-            "eps": config.eps,
-        }
-        apart = [{name: weight} for name, weight in self.weights.items()]
-        self.optimizers = [
-            optimizer
-            for part in (apart if config.fused_backward else [self.weights])
-            for optimizer in _optimizers(part, self._model, self._kind, self._spared, **rates)
-        ]
+        """New slow copies and history, for the weights that train now and those that did."""
+        config = self._config
+        self.weights = {k: w for k, w in self._all.items() if w.requires_grad or k in earlier}
         self.ema = EMA(self.weights, config.ema_decay) if config.ema_decay else None
-        outer = (config.snoo_every, config.snoo_lr, config.snoo_momentum)
+        outer = config.snoo_every, config.snoo_lr, config.snoo_momentum
         self.snoo = SNOO(self.weights, *outer) if config.snoo_every else None
         clipper = PercentileClip(len(self.weights), config.percentile_clip, self._device)
         self.clipper = clipper if config.percentile_clip else None
 
-    def _admit(self) -> None:
-        """Take in the weights that have been unfrozen."""
-        if any(
-            w.requires_grad and name not in self.weights for name, w in self._candidates.items()
-        ):
-            average = self.ema.average if self.ema else {}
-            self.load_state_dict(self.state_dict())
-            if self.ema:
-                self.ema.average |= average
+    def admit(self, earlier: Collection[str], memory: Mapping[str, Tensor]) -> None:
+        """Follow the weights that train now, too. Those in `memory` go on from there."""
+        self._begin(earlier)
+        for name, tensor in (self.memory() | self.average).items():
+            if name in memory:
+                tensor.copy_(laid_out_like(tensor, memory[name]))
+
+    @property
+    def average(self) -> dict[str, Tensor]:
+        return self.ema.average if self.ema else {}
+
+    def memory(self) -> dict[str, Tensor]:
+        """The live tensors of SNOO and of the clipping."""
+        kinds = {"slow": self.snoo.slow, "velocity": self.snoo.velocity} if self.snoo else {}
+        if self.clipper:
+            kinds["norms"] = dict(zip(self.weights, self.clipper.norms, strict=True))
+        return {f"{kind}.{name}": own[name] for kind, own in kinds.items() for name in own}
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -260,101 +266,88 @@ class Updater:
 
     def step(self) -> None:
         """Apply the gradients that the weights hold."""
-        if self.clipper:
-            grads = [w.new_zeros(1) if w.grad is None else w.grad for w in self.weights.values()]
-            self.clipper.clip(grads, self.applied + 1)
-        for optimizer in self.optimizers:
-            optimizer.step()
+        if not self._config.fused_backward:
+            if self.clipper:
+                grads = [
+                    w.new_zeros(1) if w.grad is None else w.grad for w in self.weights.values()
+                ]
+                self.clipper.clip(grads, self.applied + 1)
+            for optimizer in self.optimizers:
+                optimizer.step()
         self.follow()
 
     def follow(self) -> None:
         """Count an update, and let the slow copies follow it."""
         self.applied += 1
-        for follower in (self.snoo, self.ema):
-            if follower:
-                follower.update(self.applied)
+        for follower in filter(None, (self.snoo, self.ema)):
+            follower.update(self.applied)
+
+    @contextmanager
+    def fusing(self) -> Iterator[None]:
+        """For `fused_backward`: within this block, each weight steps during backward."""
+
+        def step_one(place: int, weight: Any) -> None:
+            weight.grad.nan_to_num_(0.0, 0.0, 0.0)
+            if self.clipper:
+                self.clipper.clip([weight.grad], self.applied + 1, first=place)
+            own[weight].step()
+            weight.grad = None
+
+        own = dict(zip(self.names, self.optimizers, strict=True))
+        with ExitStack() as hooks:
+            for place, weight in enumerate(self.weights.values()):
+                if weight.requires_grad:
+                    hook = weight.register_post_accumulate_grad_hook(partial(step_one, place))
+                    hooks.enter_context(hook)
+            yield
+
+    def _moments(self) -> dict[str, dict[str, Any]]:
+        states = (optimizer.state for optimizer in self.optimizers)
+        return {self.names[weight]: state[weight] for state in states for weight in state}
 
     @torch.no_grad()
     def forget(self, weight: Tensor, row: int) -> None:
         """Drop all memory of `weight[row]`, which has just been overwritten."""
-        name = next(name for name, live in self.weights.items() if live is weight)
-        for optimizer in self.optimizers:
-            _zero_state(optimizer.state.get(weight, {}), weight, row)
+        name = self.names[weight]
+        state = self._moments().get(name, {})
+        for key in state.keys() & {"exp_avg", "exp_avg_sq", "momentum", "state1", "state2"}:
+            zero = 0
+            if state[key].dtype == torch.uint8:  # indices into a table, where 0 is not the first
+                zero = int(state[key.replace("state", "qmap")].abs().argmin())
+            state[key].view(weight.shape)[row] = zero
         if self.ema:
             self.ema.average[name][row] = weight[row]
         if self.snoo:
-            self.snoo.slow[name][row], self.snoo.velocity[name][row] = weight[row], 0
+            self.snoo.slow[name][row] = weight[row]
+            self.snoo.velocity[name][row] = 0
 
     def state_dict(self) -> dict[str, Any]:
         """Everything but the moving average, which a checkpoint stores as weights."""
-        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
-        state = {"applied": self.applied, "optimizers": optimizers, "own": self._own_tensors()}
-        return state | {"names": self._names()}
+        return {
+            "applied": self.applied,
+            "trained": list(self.weights),
+            "moments": self._moments(),
+            "groups": [group | {"params": []} for group in self.param_groups],
+            "own": self.memory(),
+        }
 
-    def _names(self) -> list[list[str]]:
-        """Each optimizer's weights, in the order in which it numbers them."""
-        names = {id(weight): name for name, weight in self.weights.items()}
-        return [
-            [names[id(weight)] for group in optimizer.param_groups for weight in group["params"]]
-            for optimizer in self.optimizers
-        ]
-
-    def _unsaved_names(self, optimizers: list[dict[str, Any]]) -> list[list[str]]:
-        """Up to format 3 the weights had no names. They are the model's, if the shapes agree."""
-        own = ([name for name in names if name not in self._extra] for names in self._names())
-        layout = list(filter(None, own))
-        counts = [sum(len(g["params"]) for g in saved["param_groups"]) for saved in optimizers]
-        if counts == list(map(len, layout)) and all(
-            moments[key].shape == self.weights[names[number]].shape
-            for names, saved in zip(layout, optimizers, strict=True)
-            for number, moments in saved["state"].items()
-            for key in moments.keys() & {"exp_avg", "momentum", "state1"}
-        ):
-            return layout
-        notice("Other weights train now than in the checkpoint, so the optimizer starts afresh.")
-        return []
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], average: Mapping[str, Tensor]) -> None:
         """Call this after the weights are loaded: one that is new starts from its present value."""
-        layout = state["names"] if "names" in state else self._unsaved_names(state["optimizers"])
-        earlier = {name for names in layout for name in names}
         self.applied = state["applied"]
-        self._begin(earlier)
-        moments: dict[str, dict[str, Any]] = {}
-        groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
-        for names, saved in zip(layout, state["optimizers"], strict=False):
-            moments |= {names[number]: own for number, own in saved["state"].items()}
-            groups[tuple(names)] = saved["param_groups"]
-        for names, optimizer in zip(self._names(), self.optimizers, strict=True):
-            settings = groups.get(tuple(names), optimizer.state_dict()["param_groups"])
-            if ("fused" in settings[0]) != ("fused" in optimizer.defaults):
+        self.admit(state["trained"], state["own"] | average)
+        for group, saved in zip(self.param_groups, state["groups"], strict=False):
+            if ("fused" in group) != ("fused" in saved):
                 raise UserError(
                     "8-bit optimizer state cannot move to or from mps. Continue on the first "
                     "device, or start a new run with this one as base_model."
                 )
-            kept = {number: moments[name] for number, name in enumerate(names) if name in moments}
-            for number, own in kept.items():
-                for key in own.keys() & {"exp_avg", "exp_avg_sq"}:
-                    own[key] = laid_out_like(self.weights[names[number]], own[key])
-            optimizer.load_state_dict({"state": kept, "param_groups": settings})
-        for name, tensor in self._own_tensors().items():
-            if name == "norms":  # a row for each weight
-                rows = [row for row, owner in enumerate(self.weights) if owner in earlier]
-                tensor[rows] = state["own"][name][: len(rows)].to(tensor.device)
-            elif name in state["own"]:
-                tensor.copy_(laid_out_like(tensor, state["own"][name]))
-
-    def _own_tensors(self) -> dict[str, Tensor]:
-        tensors = {"norms": self.clipper.norms} if self.clipper else {}
-        if self.snoo:
-            tensors |= {f"slow.{name}": slow for name, slow in self.snoo.slow.items()}
-            tensors |= {f"velocity.{name}": v for name, v in self.snoo.velocity.items()}
-        return tensors
-
-
-def _zero_state(state: dict[str, Any], weight: Tensor, row: int) -> None:
-    for key, value in state.items():
-        if key in ("exp_avg", "exp_avg_sq", "momentum", "state1", "state2"):
-            # 8-bit state holds indices into a table of values, where zero is not the first.
-            table = state[key.replace("state", "qmap")] if value.dtype == torch.uint8 else None
-            value.view(weight.shape)[row] = 0 if table is None else int(table.abs().argmin())
+            group.update(saved, params=group["params"])
+        for optimizer in self.optimizers:
+            fresh = optimizer.state_dict()
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            for number, weight in enumerate(weights):
+                if own := state["moments"].get(self.names[weight]):
+                    for key in own.keys() & {"exp_avg", "exp_avg_sq"}:
+                        own[key] = laid_out_like(weight, own[key])
+                    fresh["state"][number] = own
+            optimizer.load_state_dict(fresh)
