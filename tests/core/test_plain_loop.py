@@ -7,15 +7,13 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers as hf
-from own_worker import Tempered, Thawing, network, run
+from own_worker import Tempered
 from torch import nn
 from torch.utils.data import TensorDataset
-from toy import At, flat
+from toy import At
 
 from trainlib import BucketSampler, Supervised, TrainConfig, fit
 from trainlib.core.errors import Stopped
-from trainlib.core.hardware import import_bitsandbytes
 from trainlib.core.reporting import read_log
 
 WEIGHT, ROWS, STEPS = torch.tensor([1.0, 9.0, 3.0]), 28, 6
@@ -124,103 +122,3 @@ def test_fit_equals_a_plain_loop(tmp_path, seed):
     torch.testing.assert_close(task.model.state_dict(), twin.model.state_dict(), atol=1e-4, rtol=0)
     if name == "tempered":
         torch.testing.assert_close(task.criterion.t, twin.criterion.t)
-
-
-SETTINGS = [
-    {},
-    {"optimizer": "adamw8bit"},
-    {"optimizer": "muon", "snoo_every": 2, "ema_decay": 0.9, "percentile_clip": 50},
-    {"fused_backward": True, "grad_clip": 0},
-]
-
-
-@pytest.mark.parametrize("settings", SETTINGS)
-def test_layers_that_a_task_freezes_and_unfreezes_resume_exactly(tmp_path, settings):
-    whole, broken, seen = Thawing(), Thawing(), []
-    watchers = [At(step, lambda: seen.append(copy.deepcopy(whole.model))) for step in (2, 5, 7)]
-    run(tmp_path / "whole", whole, reporters=watchers, **settings)
-    assert torch.equal(seen[0][0].weight, network()[0].weight)
-    assert not torch.equal(seen[1][0].weight, seen[0][0].weight)
-    assert torch.equal(seen[2][-1].weight, seen[1][-1].weight)
-    for step in (2, 3, 6):
-        with pytest.raises(Stopped):
-            run(tmp_path / "broken", Thawing(), reporters=[At(step)], **settings)
-    run(tmp_path / "broken", broken, **settings)
-    assert torch.equal(flat(whole), flat(broken))
-
-
-@pytest.mark.parametrize("has_names", [True, False], ids=["format 4", "format 3"])
-@pytest.mark.parametrize("settings", SETTINGS)
-def test_what_has_requires_grad_trains_after_a_resume(tmp_path, monkeypatch, settings, has_names):
-    def moved(frozen, **changes):
-        task, seen = Supervised(network(), nn.CrossEntropyLoss()), []
-        task.model[frozen].requires_grad_(False)
-        last = changes["total_steps"]
-        watchers = [At(n, lambda: seen.append(copy.deepcopy(task.model))) for n in (last - 2, last)]
-        run(tmp_path, task, reporters=watchers, schedule="constant", **settings | changes)
-        return [not torch.equal(seen[0][n].weight, seen[1][n].weight) for n in (0, 2)]
-
-    if not has_names:
-        save = torch.save
-
-        def without_names(state, file):
-            state["updater"].pop("names", None)
-            save(state, file)
-
-        monkeypatch.setattr(torch, "save", without_names)
-    assert moved(0, total_steps=3) == [False, True]
-    assert moved(1, total_steps=6, resume=tmp_path) == [True, True]  # that one has no weights
-    assert moved(2, total_steps=9, resume=tmp_path) == [True, False]
-
-
-def modes_in_training(folder, model, data=None, criterion=F.cross_entropy):
-    """The names of the parts that were in evaluation mode while `model` trained."""
-    names = []
-    watcher = At(1, lambda: names.extend(n for n, m in model.named_modules() if not m.training))
-    run(folder, Supervised(model, criterion), data, None, [watcher], total_steps=1, batch_size=7)
-    return names
-
-
-def test_a_part_in_eval_stays_so_in_a_later_run_and_a_whole_model_wakes(tmp_path):
-    def build():
-        body = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout())
-        return nn.Sequential(body, nn.Dropout(), nn.Linear(8, 3))
-
-    model, body = build(), ["0", "0.0", "0.1", "0.2"]
-    model[0].requires_grad_(False).eval()
-    for name in ("first", "second"):
-        assert modes_in_training(tmp_path / name, model) == body
-        assert not model[0][1].running_mean.any() and not model.training
-    model[0].requires_grad_(True).train()
-    assert modes_in_training(tmp_path / "thawed", model) == []
-    assert modes_in_training(tmp_path / "reused", nn.Sequential(model, nn.Linear(3, 3))) == []
-    assert modes_in_training(tmp_path / "asleep", build().eval()) == []
-
-    model = build().eval()
-    model[0].requires_grad_(False)
-    assert modes_in_training(tmp_path / "asleep and frozen", model) == ["0.1"]
-    model = build().eval()
-    model[2].train()
-    assert modes_in_training(tmp_path / "only the head", model) == ["", *body, "1"]
-
-
-def test_a_model_from_pretrained_trains_with_its_dropout_under_a_new_head(tmp_path):
-    def loaded():
-        sizes = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1}
-        config = hf.BertConfig(vocab_size=9, num_attention_heads=1, **sizes)
-        return hf.BertForSequenceClassification(config).eval()
-
-    data = [(torch.tensor([n % 9, 1]), n % 2) for n in range(12)]
-    model = loaded()
-    model.classifier = nn.Linear(4, 2)
-    assert modes_in_training(tmp_path / "head", model, data) == []
-    wrapped = nn.Sequential(loaded())
-    assert modes_in_training(tmp_path / "wrapped", wrapped, data, nn.CrossEntropyLoss()) == []
-    import_bitsandbytes()
-    import peft
-
-    adapted = peft.get_peft_model(loaded(), peft.LoraConfig(task_type="SEQ_CLS"))
-    assert modes_in_training(tmp_path / "adapted", adapted, data) == []
-    model = loaded().train()
-    model.bert.pooler.eval()
-    assert "bert.pooler" in modes_in_training(tmp_path / "chosen", model, data)

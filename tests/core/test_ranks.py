@@ -6,8 +6,10 @@ import socket
 import subprocess
 import sys
 
+import own_worker
 import pytest
 import torch
+from own_worker import assert_close_logs
 from places import SUPPORT
 from ranks_worker import EXPERTS, SHARDED
 from safetensors.torch import load_file
@@ -16,6 +18,7 @@ from toy import TORCHRUN, At, examples, train
 import trainlib
 from trainlib.core.checkpoints import Checkpoints
 from trainlib.core.errors import Stopped, UserError
+from trainlib.core.files import read_json
 from trainlib.core.reporting import read_log
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="starts gloo ranks on loopback")
@@ -33,6 +36,7 @@ def two(tmp_path_factory, play):
     )
     if done.returncode:
         pytest.fail(done.stderr, pytrace=False)
+    (root / "printed.txt").write_text(done.stdout)
     return root
 
 
@@ -99,39 +103,66 @@ def test_an_error_while_one_rank_prepares_stops_both_with_its_message(two):
     assert all("gone.txt does not exist" in (two / f"error{n}.txt").read_text() for n in (0, 1))
 
 
-def test_an_error_in_mid_training_stops_both_with_its_message_and_saves(two):
-    assert (two / "failure1.txt").read_text() == "ValueError('a bad batch')"
-    assert "Rank 1 failed: ValueError('a bad batch')" in (two / "failure0.txt").read_text()
-    assert Checkpoints(two / "failed").last() == 3
-
-
-STUCK = """
-import time
-from trainlib.core import hardware as failures
-from trainlib.core.hardware import Hardware
-
-failures._GRACE, hardware = 1, Hardware.join("cpu")
-with failures.failing_together(hardware):
-    hardware.wait()
-    time.sleep(600) if hardware.rank else 1 / 0
-"""
-
-
-def test_a_rank_that_is_stuck_exits_with_the_message_though_no_launcher_kills_it():
+def started_by_hand(program, *arguments):
+    """The exit status and the errors of two ranks that no launcher watches."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-c", STUCK],
+            [sys.executable, "-c", program, *arguments],
             env=shared | {"RANK": rank, "LOCAL_RANK": rank},
+            cwd=SUPPORT,
             stderr=subprocess.PIPE,
             text=True,
         )
         for rank in "01"
     ]
     printed = [rank.communicate(timeout=300)[1] for rank in ranks]
-    assert [rank.returncode for rank in ranks] == [1, 2], printed
+    return [rank.returncode for rank in ranks], printed
+
+
+FAILING = """
+import os, sys
+from toy import Tagger, train
+
+class Failing(Tagger):
+    step = 0
+
+    def after_update(self, step, sums, updater):
+        self.step = step
+
+    def loss(self, batch):
+        if self.step == 3 and self.model.training and os.environ["RANK"] == "1":
+            raise ValueError("a bad batch")
+        return super().loss(batch)
+
+train(sys.argv[1], Failing())
+"""
+
+
+def test_an_error_in_mid_training_stops_both_with_its_message_and_saves(tmp_path):
+    _, printed = started_by_hand(FAILING, tmp_path)
+    assert "ValueError: a bad batch" in printed[1] and "UserError" not in printed[1]
+    assert "UserError: Rank 1 failed: ValueError('a bad batch')" in printed[0]
+    assert Checkpoints(tmp_path).last() == 3
+
+
+STUCK = """
+import time
+from trainlib.core import hardware as module
+from trainlib.core.hardware import Hardware
+
+module._GRACE, hardware = 1, Hardware.join("cpu")
+with hardware.together():
+    hardware.wait()
+    time.sleep(600) if hardware.rank else 1 / 0
+"""
+
+
+def test_a_rank_that_is_stuck_exits_with_the_message_though_no_launcher_kills_it():
+    statuses, printed = started_by_hand(STUCK)
+    assert statuses == [1, 2], printed
     assert "Rank 0 failed: ZeroDivisionError" in printed[1]
 
 
@@ -155,3 +186,29 @@ def test_a_sharded_run_exports_in_one_process(two, tmp_path):
     before = load_file(run / "export/model.safetensors")
     after = load_file(trainlib.export(run, device="cpu") / "model.safetensors")
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_ranks_close_their_group_at_the_end(two):
+    assert [(two / f"connected{rank}.txt").read_text() for rank in (0, 1)] == ["False"] * 2
+
+
+def test_sharded_ranks_save_together_by_the_first_ones_clock(two):
+    assert (two / "seen.txt").read_text() == "[[], [], [], [3], [3], [3], [3], [3]]"
+
+
+@pytest.mark.parametrize("name", ["chat", "flow", "tts"])
+def test_a_sharded_recipe_previews_and_exports(two, name):
+    assert list((two / name / "samples").glob("step_000002*"))
+    assert (two / name / "export/trainlib.json").exists()
+
+
+def test_two_ranks_fit_a_users_model_as_one_does(two, tmp_path):
+    assert (two / "printed.txt").read_text().count("BatchNorm sees 4 examples") == 1
+    ranks = [read_json(two / f"{rank}.json") for rank in (0, 1)]
+    for name, train_it in own_worker.RUNS.items():
+        alone = train_it(tmp_path / f"{name} alone")
+        assert_close_logs(tmp_path / f"{name} alone", two / name)
+        for key in ("step", "total_steps", "stopped_early", "val_loss"):
+            assert ranks[0][name][key] == ranks[1][name][key] == pytest.approx(alone[key], 1e-4)
+        assert train_it(two / name)["step"] == alone["step"]  # so the fingerprints agree
+    assert ranks[0]["early"]["stopped_early"]

@@ -1,17 +1,15 @@
-"""The models and data of test_own_model.py. As a script, it trains them under torchrun."""
+"""A user's own models, criteria and data, for the tests of `fit`."""
 
-import os
 import random
-import sys
-from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import Dataset
 
 from trainlib import Supervised, TrainConfig, fit
-from trainlib.core.files import write_json
+from trainlib.core.reporting import read_log
 
 
 class Augmented(Dataset):
@@ -100,8 +98,12 @@ RUNS = {
     "early": lambda at: run(at, classifier(), total_steps=99, patience=2, best_by="max:in_order"),
 }
 
-if __name__ == "__main__":
-    root = Path(sys.argv[1])
-    summaries = {name: train(root / name) for name, train in RUNS.items()}
-    run(root / "norm", classifier(nn.BatchNorm1d(8)), batch_size=7)
-    write_json(root / f"{os.environ['RANK']}.json", summaries)
+
+def logs(folder):
+    return [(folder / name).read_text() for name in ("train_log.csv", "eval_log.csv")]
+
+
+def assert_close_logs(one, other):
+    for name in ("train_log.csv", "eval_log.csv"):
+        for column, values in read_log(one / name).items():
+            assert read_log(other / name)[column] == pytest.approx(values, rel=1e-4, abs=1e-6)

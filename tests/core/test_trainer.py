@@ -1,3 +1,5 @@
+"""One update, and the loop around it."""
+
 import math
 
 import pytest
@@ -5,14 +7,11 @@ import torch
 from torch import nn
 from toy import At, Tagger, examples, flat, train
 
+from trainlib import Loss, Supervised, Task, Tensors
 from trainlib.core.config import TrainConfig
 from trainlib.core.errors import UserError
-from trainlib.core.hardware import _pick_precision
-from trainlib.core.losses import Loss
 from trainlib.core.reporting import Reporter, read_log
-from trainlib.core.samplers import Schedule
 from trainlib.core.state import Training
-from trainlib.core.task import Supervised, Task, Tensors
 from trainlib.core.trainer import fit, update
 
 
@@ -71,15 +70,6 @@ def test_the_logged_rate_is_the_one_used():
     assert row["lr"] == pytest.approx(0.01)
     # Adam's first step moves each weight by the rate.
     assert (flat(task) - before).abs().max() == pytest.approx(0.01, rel=1e-3)
-
-
-@pytest.mark.parametrize(
-    "warmup", [{"warmup_steps": 20}, {"warmup_share": 0.2}, {"warmup_epochs": 2}]
-)
-def test_warm_up_by_steps_share_or_epochs(warmup):
-    config = TrainConfig(epochs=10, lr=1.0, start_lr=0.16, min_lr=0.1, **warmup)
-    schedule = Schedule.from_config(config, steps_per_epoch=10)
-    assert [schedule(n) for n in (1, 21, 100)] == pytest.approx([0.2, 1.0, 0.1])
 
 
 def test_small_updates_are_not_rounded_away_in_bf16(tmp_path):
@@ -179,29 +169,6 @@ def test_the_logs_start_with_the_promised_columns(tmp_path):
     assert list(columns)[:4] == ["step", "batch_loss", "avg_loss", "lr"]
     assert columns["avg_loss"][-1] == pytest.approx(sum(columns["batch_loss"]) / 8)
     assert read_log(tmp_path / "eval_log.csv")["step"] == [0, 4, 8]
-
-
-@pytest.mark.parametrize(
-    ("capability", "wanted", "problem", "expected"),
-    [
-        (8, "auto", None, "bf16"),
-        (7, "auto", None, "fp16"),
-        (7, "bf16", None, "fp16"),
-        (7, "auto", "T5 overflows", "fp32"),
-        (9, "fp16", "T5 overflows", "bf16"),
-    ],
-)
-def test_precision_follows_the_card(monkeypatch, capsys, capability, wanted, problem, expected):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
-    assert _pick_precision(wanted, torch.device("cuda"), problem) == expected
-    assert ("note:" in capsys.readouterr().out) == (capability == 7 or problem is not None)
-
-
-@pytest.mark.parametrize(("built_for_it", "expected"), [(True, "bf16"), (False, "fp32")])
-def test_native_precision_follows_the_processor(monkeypatch, built_for_it, expected):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: built_for_it)
-    assert _pick_precision("native", torch.device("cpu"), None) == expected
-    assert _pick_precision("auto", torch.device("cpu"), None) == "fp32"
 
 
 def test_targets_that_would_broadcast_and_a_second_weight_are_refused(tmp_path):

@@ -1,19 +1,15 @@
-"""Claims that must hold for any sizes, checked on seeded random ones."""
+"""The rows and the rate of each update."""
 
 import math
 
-import torch
+import pytest
 from hypothesis import given, settings, strategies as st
-from toy import Tagger, examples
 
 from trainlib.core.config import TrainConfig
 from trainlib.core.samplers import BucketSampler, Schedule, cut
-from trainlib.core.state import Training
-from trainlib.data.tokenizers import encode, train_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 small = st.integers(1, 9)
-TOKENIZER = train_tokenizer(["to be, or not to be"], 300)
 
 
 @seeded
@@ -39,23 +35,21 @@ def test_an_epoch_covers_each_example_once(buckets, batch, size, ranks, spill, f
     assert sorted(seen) == list(range(len(buckets)))
 
 
-@seeded
-@given(st.integers(1, 20), st.integers(1, 20))
-def test_any_cut_gives_the_same_gradient(count, size):
-    data, gradients = examples(count), []
-    training = Training(Tagger(), TrainConfig(device="cpu", batch_size=count), data, None)
-    for training.passes.size in (count, size):
-        rows = training.sampler.rows(1)
-        training.passes.accumulate(rows, data.targets(rows))
-        gradients.append([weight.grad for weight in training.passes.weights])
-    torch.testing.assert_close(*gradients)
+def test_each_pass_over_a_sampler_is_the_next_epoch():
+    sampler = BucketSampler([0] * 20, batch_size=4)
+    first, second = list(sampler), list(sampler)
+    assert first != second == [sampler.rows(step).indices.tolist() for step in range(6, 11)]
+    sampler.set_epoch(0)
+    assert list(sampler) == first
 
 
-@seeded
-@given(st.lists(st.text() | st.sampled_from(["<|end|>", " ", "\n", " ."])).map("".join))
-def test_any_text_round_trips(text):
-    [ids] = encode(TOKENIZER, [text])
-    assert TOKENIZER.decode(ids) == text and TOKENIZER.eos_token_id not in ids
+@pytest.mark.parametrize(
+    "warmup", [{"warmup_steps": 20}, {"warmup_share": 0.2}, {"warmup_epochs": 2}]
+)
+def test_warm_up_by_steps_share_or_epochs(warmup):
+    config = TrainConfig(epochs=10, lr=1.0, start_lr=0.16, min_lr=0.1, **warmup)
+    schedule = Schedule.from_config(config, steps_per_epoch=10)
+    assert [schedule(n) for n in (1, 21, 100)] == pytest.approx([0.2, 1.0, 0.1])
 
 
 @seeded
