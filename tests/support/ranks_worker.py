@@ -110,10 +110,10 @@ if __name__ == "__main__":
     train(root / "clock", None, [pause := Pause(root / "clock")], fsdp=True, eval_every=8)
     if rank == "0":
         (root / "seen.txt").write_text(str(pause.seen))
-    from trainlib.recipes import chat
+    from trainlib.families.chat import causal
 
-    load = chat._load_for  # as on a GPU: a base in bf16 under adapters in fp32
-    chat._load_for = lambda *arguments: load(*arguments).bfloat16()
+    load = causal.load_causal  # as on a GPU: a base in bf16 under adapters in fp32
+    causal.load_causal = lambda *given, **named: load(*given, **named).bfloat16()
     for name in ("chat", "flow", "tts"):
         if rank == "0":
             small.data_for(name, root / f"{name} data")

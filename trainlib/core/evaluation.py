@@ -27,7 +27,7 @@ from trainlib.core.passes import (
 )
 from .samplers import Indices, Rows, cut, spaced
 from .supervised import Supervised, in_fp32, predictions_in
-from .task import Examples, Metric, Sums, Task
+from .task import Examples, Measures, Metric, Sums, Task
 
 # %% ../../nbs/lib/core/evaluation.ipynb #judging
 @contextmanager
@@ -85,7 +85,7 @@ def _padded(rows: Sequence[Tensor], fill: int) -> Tensor:
 
 
 @torch.autocast("cpu", enabled=False)
-def _score(metrics: Mapping[str, Metric], judged: Judged) -> dict[str, float]:
+def _score(metrics: Mapping[str, Metric], judged: Judged) -> Measures:
     """Each metric's value on all of the examples."""
     if not judged:
         raise UserError(
@@ -136,7 +136,7 @@ def evaluate(
     size: int,
     most: int | None = None,
     whole: Task | None = None,
-) -> dict[str, float]:
+) -> Measures:
     """`val_loss` and the task's measures, on all examples or a fixed subset of `most`.
 
     The measures come from `whole`, where the objective's own task is sharded.

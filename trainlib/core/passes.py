@@ -285,8 +285,9 @@ class Passes:
         harmless = self.task.takes_fillers and not any(norm.training for norm in self._norms)
         fill = harmless and (hardware.compile or self.replayer is not None)
         sampler = sampler_of(self.examples, self.config)  # its own, since it runs ahead
+        sizes = {b: self.rows_of(b, self.size) for b in np.unique(sampler.buckets).tolist()}
         cuts, ahead = itertools.tee(
-            cut(rows, self.rows_of(rows.bucket, self.size), hardware.rank, hardware.ranks, fill)
+            cut(rows, sizes[rows.bucket], hardware.rank, hardware.ranks, fill)
             for rows in map(sampler.rows, itertools.count(step))
         )
         plan = itertools.chain.from_iterable(ahead)
@@ -353,7 +354,7 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
     bucket = int(buckets.max())
     # The gradients of an earlier micro-batch, Adam's two moments, and a margin.
     moments = 0 if optimizer_loaded else 0.5 if "8bit" in config.optimizer else 2
-    floats = sum(weight.numel() for weight in passes.weights) * (1.5 + moments)
+    floats = sum(map(torch.numel, passes.weights)) * (1.5 + moments)
 
     def attempt(size: int) -> None:
         passes.objective.zero_grad()
@@ -395,9 +396,8 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
     if hardware.compile:
         # Each bucket needs a graph for each kind of block. Past the limit, it would run eagerly.
         limits = torch._dynamo.config
-        limits.recompile_limit = limits.accumulated_recompile_limit = max(
-            256, 16 * len(np.unique(buckets))
-        )
+        needed = max(256, 16 * len(np.unique(buckets)))
+        limits.recompile_limit = limits.accumulated_recompile_limit = needed
         for module in task.to_compile():
             module.compile(dynamic=False)
     torch.cuda.empty_cache()

@@ -17,7 +17,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from . import upgrade
 from .checkpoints import Checkpoints
@@ -25,12 +25,12 @@ from .config import TrainConfig
 from .errors import UserError
 from .files import remove_folder
 from .hardware import Hardware
-from .optimizers import Updater, choose_optimizer
+from .optimizers import Updater, Weights, choose_optimizer
 from .passes import Objective, Passes, sampler_of
 from .reporting import Reporter
 from .samplers import Schedule
 from .supervised import is_pretrained
-from .task import Examples, Task, is_recipe
+from .task import Examples, Measures, Task, is_recipe
 from .weights import gathered, load_weights, write_shards
 
 # %% ../../nbs/lib/core/state.ipynb #70128154
@@ -142,7 +142,7 @@ class Counters:
     update_seconds: float = 0.0
     earlier_seconds: float = 0.0  # in the processes before this one
     # The measures at each evaluated step after 0.
-    evaluations: dict[int, dict[str, float]] = field(default_factory=dict)
+    evaluations: dict[int, Measures] = field(default_factory=dict)
 
     def count(self, loss: float, targets: int, applied: bool) -> None:
         self.step += 1
@@ -157,6 +157,9 @@ class Counters:
         return self.loss_sum / applied if applied else math.nan
 
 # %% ../../nbs/lib/core/state.ipynb #7889c355
+_Switch = tuple[str, str]  # a weight's name and "requires_grad", or a module's and "training"
+
+
 class Training:
     """A run in progress."""
 
@@ -201,12 +204,12 @@ class Training:
         task.last_step = self.schedule.total
         self.passes = Passes(self.objective, train, hardware, config)
         self.updater = Updater(task.model, config, task.not_for_muon, task.weights_beside_model())
-        self._parts: dict[tuple[str, str], object] = {
+        self._parts: dict[_Switch, object] = {
             **{(name, "requires_grad"): weight for weight, name in self.updater.names.items()},
             **{(name, "training"): module for name, module in task.model.named_modules()},
         }
         self._followed = self._switches()
-        self._flipped: dict[tuple[str, str], bool] = {}
+        self._flipped: dict[_Switch, bool] = {}
         self.folder = Path(config.save_dir)
         self.counters = Counters()
         self._began = self._saved_at = time.monotonic()
@@ -236,7 +239,7 @@ class Training:
         self._peak = max(self._peak, self.hardware.peak_memory())
         return self._peak
 
-    def _switches(self) -> set[tuple[tuple[str, str], bool]]:
+    def _switches(self) -> set[tuple[_Switch, bool]]:
         return {(key, getattr(part, key[1])) for key, part in self._parts.items()}
 
     def follow_switches(self) -> None:
@@ -329,9 +332,9 @@ class Training:
                 self.save()
             raise
 
-    def _load(self, weights: Mapping[str, Tensor], source: Path) -> None:
-        live = self.task.saved_weights()
-        load_weights(live, {**self.task.weights_beside_model(), **weights}, source)
+    def _load(self, weights: Weights, source: Path) -> None:
+        """What is not in the model keeps its value, if `weights` lack it."""
+        load_weights(self.task.saved_weights(), self.task.weights_beside_model() | weights, source)
 
     def load_weights(self, step: int) -> None:
         """Put into the model the weights that checkpoint `step` would export."""

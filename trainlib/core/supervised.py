@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 from .errors import UserError, notice
 from .losses import IGNORE, Loss
+from .optimizers import State, Weights
 from .pretrained import quietly
 from .task import Batch, Metric, Task
 from .weights import save_weights, weights_of
@@ -296,7 +297,7 @@ class Supervised(Task):
         self.loss_stays_a_sum = weighting == "sum"
         self.takes_fillers = weighting == "examples" or _is_torchs(self.criterion)
 
-    def weights_beside_model(self) -> dict[str, Tensor]:
+    def weights_beside_model(self) -> Weights:
         if not isinstance(self.criterion, nn.Module) or _is_torchs(self.criterion):
             return {}
         shared = set(weights_of(self.model).values())
@@ -395,11 +396,11 @@ class Supervised(Task):
             def part(tensor: Tensor) -> Tensor:
                 return tensor[row : row + 1] if tensor.shape[:1] == targets.shape[:1] else tensor
 
-            return float(loss_of(tree_map_only(Tensor, part, given)))
+            return loss_of(tree_map_only(Tensor, part, given)).item()
 
         reduction = self._classes.reduction
         noted = [w.replace("targets", "classes") for w in plain if reduction and "targets" in w]
-        whole = float(loss_of(given))
+        whole = loss_of(given).item()
         parts = torch.tensor(list(map(of_row, range(len(targets)))))
         for weighting in noted + plain if reduction == "mean" else plain + noted:
             terms = _row_terms(weighting, self._settings(weighting), targets).cpu()
@@ -475,11 +476,11 @@ class Supervised(Task):
         if self._tokenizer is not None:
             self._tokenizer.save_pretrained(folder)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """What was found by trying is kept, since other weights might tell otherwise."""
         return {"weighting": self._weighting}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self._weigh(self._weighting or state.get("weighting"))
 
     def to(self, device: torch.device) -> None:

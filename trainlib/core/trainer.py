@@ -25,6 +25,7 @@ from .evaluation import study
 from .files import Manifest, write_json
 from .hardware import Hardware
 from trainlib.core.milestones import (
+    Summary,
     failure,
     finish,
     held_out_measures,
@@ -42,17 +43,18 @@ from trainlib.core.runs import (
     check_data,
     claim,
     read_record,
+    record_so_far,
     resume_source,
     take_over,
     write_record,
 )
 from .state import Training, end_training, refuse
 from .supervised import CRITERION
-from .task import Examples, Task, data_fingerprint, is_recipe
+from .task import Examples, Measures, Task, data_fingerprint, is_recipe
 from .weights import load_weights
 
 # %% ../../nbs/lib/core/trainer.ipynb #8fb58f68
-def update(training: Training, stop: bool = False) -> tuple[dict[str, float], bool]:
+def update(training: Training, stop: bool = False) -> tuple[Measures, bool]:
     """Do the next update. Gives its log row, and whether any rank wants to `stop`."""
     training.follow_switches()
     config = training.config
@@ -61,7 +63,8 @@ def update(training: Training, stop: bool = False) -> tuple[dict[str, float], bo
     updater = training.updater
     step = training.step + 1
     count = training.train.targets(training.sampler.rows(step))
-    updater.set_lr(lr := training.schedule(step))
+    lr = training.schedule(step)
+    updater.set_lr(lr)
 
     # A fused update that fails has moved some of the weights, so it cannot be saved.
     with updater.fusing() if config.fused_backward else training.saving_on_error():
@@ -161,7 +164,7 @@ def fit(
     collate_fn: Collate = None,
     val_collate_fn: Collate = None,
     num_workers: int = 0,
-) -> dict[str, Any]:
+) -> Summary:
     """Train `task`, or continue the run in `config.save_dir`, and return its summary.
 
     `train` and `val` are `Examples`, or data sets with `__len__` and `__getitem__`, for which
@@ -199,7 +202,7 @@ def fit(
 # %% ../../nbs/lib/core/trainer.ipynb #75ace8db
 def run_training(
     training: Training, reporters: Sequence[Reporter], has_val_collate: bool = False
-) -> dict[str, Any]:
+) -> Summary:
     """Take the run from where it stands to its end, and give its summary."""
     config = training.config
     task = training.task
@@ -212,7 +215,7 @@ def run_training(
     step = source[1] if source else newest
     finished = (not source or step == total) and _is_finished(folder, step, total)
     outline = outline_of(task, training.sets)
-    if (run / "config.json").exists():
+    if record_so_far(run):
         _compare(training, run, outline, finished, has_val_collate)
     if finished:
         return _finished(training)
@@ -268,18 +271,17 @@ def _compare(
 
 def _settle_outline(training: Training, outline: Outline) -> None:
     """What has changed while the run trained is no setting, and is not compared next time."""
-    file = training.folder / "config.json"
     later = outline_of(training.task, training.sets)
     kept = {name: value if later.get(name) == value else None for name, value in outline.items()}
-    if kept != outline and file.exists():
-        write_json(file, read_record(training.folder) | {"outline": kept})
+    if kept != outline and (record := record_so_far(training.folder)):
+        write_json(training.folder / "config.json", record | {"outline": kept})
 
 
 def _headline(training: Training) -> str:
     hardware = training.hardware
     passes = training.passes
-    total = sum(weight.numel() for weight in training.objective.parameters())
-    trainable = sum(weight.numel() for weight in passes.weights)
+    total = sum(map(torch.numel, training.objective.parameters()))
+    trainable = sum(map(torch.numel, passes.weights))
     size = f"{total:,}" if total == trainable else f"{trainable:,} trainable of {total:,}"
     used = {"compiled": hardware.compile, "CUDA graphs": passes.replayer, "sharded": passes.sharded}
     how = ", ".join([hardware.precision, *filter(used.get, used)])
@@ -300,7 +302,7 @@ def _is_finished(folder: Path, step: int, total: int) -> bool:
     return bool(facts) and (not redo or Checkpoints(folder).is_whole(facts["step"]))
 
 
-def _finished(training: Training) -> dict[str, Any]:
+def _finished(training: Training) -> Summary:
     task = training.task
     folder = training.folder
     facts, of_the_run = read_summary(folder)
