@@ -59,7 +59,9 @@ def _open(path: Path) -> _Run:
 def _warnings(runs: Sequence[_Run]) -> Iterator[str]:
     held = {run.held_out for run in runs}
     if not all(held):
-        yield "The hold-outs may differ. To be sure, run `trainlib eval` on each, with one data_path."
+        yield (
+            "The hold-outs may differ. To be sure, run `trainlib eval` on each, with one data_path."
+        )
     elif len(held) > 1:
         yield (
             "The hold-outs differ, so the measures cannot be compared. Run `trainlib eval` on "

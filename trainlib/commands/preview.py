@@ -76,8 +76,9 @@ def _lines(
     yield ""
     if about := "about " if totals["sampled"] else "":
         yield (
-            f"The data is large, so this is a sample of {100 * survey.train / totals['train']:.2g}% "
-            "of it. Totals are estimates, and the rest is of the sample alone."
+            "The data is large, so this is a sample of "
+            f"{100 * survey.train / totals['train']:.2g}% of it. Totals are estimates, and the "
+            "rest is of the sample alone."
         )
     yield "Training: {0}{train:,} {1}. Held out: {0}{held_out:,}.".format(
         about, survey.unit, **totals
