@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from processes import PYTHON
 from safetensors.torch import load_file
 
 import trainlib
@@ -102,7 +101,7 @@ def test_recordings_are_prepared_once(run, recordings, tmp_path, monkeypatch):
 def test_the_export_alone_speaks_in_a_new_process(run, tmp_path):
     export = shutil.copytree(run / "export", tmp_path / "moved")
     words = ["generate", export, "--prompt", "Два", "--speaker", "ru", "--seed", "1"]
-    command = [PYTHON, "-m", "trainlib", *words, "--out", tmp_path / "a.wav"]
+    command = [sys.executable, "-m", "trainlib", *words, "--out", tmp_path / "a.wav"]
     assert "a.wav" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
     trainlib.generate(run, "два", speaker="ru", seed=1, out=tmp_path / "b.wav")
     (there, rate), (here, _) = (soundfile.read(tmp_path / name) for name in ("a.wav", "b.wav"))
