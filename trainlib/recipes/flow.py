@@ -318,7 +318,7 @@ random = torch.Generator().manual_seed(0)
                 found[f"{kind}_right"] = fmean(marks)
                 self._judged[f"{kind}_right"] = len(marks)
             return found
-        found |= copying(Painter(self.model, None, self.text), self.shown, held)
+        found |= copying(Painter(self.model, None, self.text), self.shown, held)  # with no VAE
         distinct = set(self.shown.records.table["position"])
         self._judged["copied"] = min(config.judged_pictures, len(distinct))
         if found.get("copied", 0) >= 0.5 and not self._said_memorised:

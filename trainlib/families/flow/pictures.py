@@ -275,7 +275,7 @@ def _opened(config: FlowConfig, found: Sequence[Record | Skip]) -> Iterator[Reco
 def mapped_latents(file: str | Path) -> pa.ChunkedArray | None:
     """The column `vae`, if this is an Arrow file that has one."""
     with suppress(pa.ArrowException, OSError):
-        stream = pa.ipc.open_stream(pa.memory_map(str(file)))
+        stream = pa.ipc.open_stream(pa.memory_map(os.fsencode(file)))
         if "vae" in stream.schema.names:
             return stream.read_all()["vae"]
     return None
@@ -311,8 +311,9 @@ def _latent_records(config: FlowConfig, files: Files, limit: int | None) -> Iter
             yield Skip(row.place, "no caption")
             continue
         file, _, number = row.place.rpartition(", row ")
+        index = int(number) - 1
         try:
-            latent = latent_at(column_of(file), int(number) - 1)
+            latent = latent_at(column_of(file), index)
             channels = channels or len(latent)
             if len(latent) != channels:
                 raise ValueError(f"it has {len(latent)} channels")
@@ -322,7 +323,7 @@ def _latent_records(config: FlowConfig, files: Files, limit: int | None) -> Iter
                 "height x width, with the same channels."
             ) from None
         _, height, width = latent.shape
-        target = {"row": int(number) - 1, "channels": channels, "size": (width, height)}
+        target = {"row": index, "channels": channels, "size": (width, height)}
         key = xxh3_64_hexdigest(latent.numpy().data, seed=width)
         yield Record(row.place, clean_caption(caption, config), target, key, file)
 

@@ -137,9 +137,11 @@ class Scene:
             [divmod(cell, side)[axis] for cell, found in enumerate(layout) if found == name]
             for name in self.counts
         )
-        if self.relation in ("right", "below"):
-            first, second = second, first
-        return bool(first and second) and max(first) < min(second)
+        if not (first and second):
+            return False
+        if self.relation in ("left", "above"):
+            return max(first) < min(second)
+        return max(second) < min(first)
 
     def layout(self, random: Random, side: int = 3) -> list[str]:
         """One of the ways to put the scene on a grid of `side` by `side` cells."""
