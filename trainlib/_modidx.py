@@ -2009,6 +2009,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'trainlib/families/seq2seq/model.py'),
                                                  'trainlib.families.seq2seq.model.QuickDropout.forward': ( 'lib/families/seq2seq/model.html#quickdropout.forward',
                                                                                                            'trainlib/families/seq2seq/model.py'),
+                                                 'trainlib.families.seq2seq.model._Layer': ( 'lib/families/seq2seq/model.html#_layer',
+                                                                                             'trainlib/families/seq2seq/model.py'),
                                                  'trainlib.families.seq2seq.model._table_size': ( 'lib/families/seq2seq/model.html#_table_size',
                                                                                                   'trainlib/families/seq2seq/model.py'),
                                                  'trainlib.families.seq2seq.model._trades': ( 'lib/families/seq2seq/model.html#_trades',

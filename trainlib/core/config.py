@@ -101,8 +101,8 @@ class TrainConfig:
 
     total_steps: PositiveInt | None = option(None, "length in updates")
     epochs: PositiveFloat | None = option(None, "length in passes over the data; 1 if neither")
-    batch_size: PositiveInt = option(32, "times accumulate_steps, the examples in one update")
-    accumulate_steps: PositiveInt = option(1, "times batch_size, the examples in one update")
+    batch_size: PositiveInt = option(32, "examples in one batch")
+    accumulate_steps: PositiveInt = option(1, "batches in one update")
     micro_batch_size: PositiveInt | None = option(
         None, "most examples on a device at once; by default, what fits", free=True
     )
