@@ -49,7 +49,7 @@ def test_columns_may_have_other_names_and_a_changed_file_is_read_again(tmp_path,
     second = read(tmp_path, "a.csv", "en,ru\nrow,ряд\n", text_column="ru", target_column="en")
     assert [one.text for one in (*first, *second)] == ["строка", "ряд"]
     assert first.fingerprint != second.fingerprint
-    assert isinstance(second.store.flat, np.memmap)
+    assert isinstance(second.store.flat.base, np.memmap)
     assert not capsys.readouterr().err
 
 
