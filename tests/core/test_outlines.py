@@ -187,6 +187,17 @@ class Held(torch.utils.data.Dataset):
         return self.cache.setdefault(index, (self.points[index], self.labels[index]))
 
 
+class Encoded(torch.utils.data.Dataset):
+    def __init__(self, points, labels):
+        self.encodings = hf.BatchEncoding({"x": points.tolist(), "label": labels.tolist()})
+
+    def __len__(self):
+        return len(self.encodings["x"])
+
+    def __getitem__(self, index):
+        return {name: column[index] for name, column in self.encodings.items()}
+
+
 IN_MEMORY = {
     "list": lambda x, y: list(zip(x, y.tolist(), strict=True)),
     "dictionaries": lambda x, y: [{"x": a.tolist(), "label": b} for a, b in zip(x, y, strict=True)],
@@ -195,6 +206,7 @@ IN_MEMORY = {
     "joined": lambda x, y: ConcatDataset([TensorDataset(x, y)] * 2),
     "arrow": lambda x, y: datasets.Dataset.from_dict({"x": x.tolist(), "label": y.tolist()}),
     "own class": Held,
+    "own class of encodings": Encoded,
 }
 
 
@@ -211,7 +223,7 @@ def test_one_changed_item_in_memory_is_refused(tmp_path, capsys, kind):
                 run(tmp_path, task(), *sets, **longer)
     for data in (same, make(points.clone(), labels.clone())):
         assert run(tmp_path, task(), data, data, **longer)["total_steps"] == 9
-    assert ("32 of its" in capsys.readouterr().out) == (kind == "own class")
+    assert ("32 of its" in capsys.readouterr().out) == kind.startswith("own class")
 
 
 def test_data_on_disk_is_sampled_and_may_move_and_the_run_says_so(tmp_path, capsys):

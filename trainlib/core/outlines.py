@@ -11,6 +11,7 @@ import json
 import re
 import sys
 import zlib
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -37,7 +38,7 @@ _FOLDER = re.compile(r'"([^"\\]|\\\\){0,999}(/|\\\\)(?=[^"/\\]+\.\w{1,8}")')  # 
 
 def _is_table(value: object) -> bool:
     """`cache_files` marks a set of `datasets`, and `to_numpy` a table of pandas or the like."""
-    kinds = Tensor | np.ndarray | list | tuple | dict
+    kinds = Tensor | np.ndarray | list | tuple | dict | UserDict
     return isinstance(value, kinds) or hasattr(value, "cache_files") or hasattr(value, "to_numpy")
 
 
@@ -63,8 +64,7 @@ def _plain(exact: bool, value: Any) -> object:
     if array.dtype.kind in "OU":
         return array.tolist()
     sums = []
-    for start in range(0, array.size, 1 << 22):
-        part = array.flat[start : start + (1 << 22)]
+    for part in np.array_split(array.reshape(-1), 1 + array.size // 2**22):
         if not exact and part.dtype.kind == "f":  # to the 8 significant bits of bf16
             part = (part.astype(np.float32).view(np.uint32) + 0x8000) >> 16
         sums.append(zlib.crc32(part.tobytes()))
