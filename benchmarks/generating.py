@@ -37,7 +37,6 @@ def _count(job: Job, written: list[list[int]]) -> None:
 
 def ours(job: Job) -> None:
     folder, rounds = _setting(job)
-<<<<<<< ours
     if job.config.recipe == "chat":
         opened = job.recipe.open(folder, job.config.device)
         choose = Chooser(Sampling(0), [0] * PROMPTS, len(opened.format.tokenizer))
@@ -49,20 +48,6 @@ def ours(job: Job) -> None:
         _count(job, write(prompts, TOKENS))
     with job.profiling():
         write(rounds[0], TOKENS)
-=======
-    opened = job.recipe.open(folder, job.config.device)
-
-    def write(prompts: list[list[int]]) -> list[list[int]]:
-        if job.config.recipe != "chat":
-            return opened.after(prompts, TOKENS, Sampling(0), [0] * PROMPTS)
-        choose = Chooser(Sampling(0), [0] * PROMPTS, len(opened.format.tokenizer))
-        return continue_prompts(opened.model, prompts, TOKENS, choose)
-
-    for prompts in rounds:
-        _count(job, write(prompts))
-    with job.profiling():
-        write(rounds[0])
->>>>>>> theirs
 
 
 def peer(job: Job, **options: Any) -> None:

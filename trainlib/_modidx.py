@@ -2818,6 +2818,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'trainlib/recipes/chat.py'),
                                        'trainlib.recipes.chat.ChatRecipe.examples': ( 'lib/recipes/chat.html#chatrecipe.examples',
                                                                                       'trainlib/recipes/chat.py'),
+                                       'trainlib.recipes.chat.ChatRecipe.hold_out': ( 'lib/recipes/chat.html#chatrecipe.hold_out',
+                                                                                      'trainlib/recipes/chat.py'),
                                        'trainlib.recipes.chat.ChatRecipe.in_effect': ( 'lib/recipes/chat.html#chatrecipe.in_effect',
                                                                                        'trainlib/recipes/chat.py'),
                                        'trainlib.recipes.chat.ChatRecipe.initialize': ( 'lib/recipes/chat.html#chatrecipe.initialize',

@@ -218,9 +218,9 @@ def _chat(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any, str
         return hashlib.sha256("".join(texts).encode()).hexdigest()
 
     origins = recipe.examples(whole, False).origins
-    train, held = _divided(
-        recipe, config, whole.take(np.isin(whole.table["position"], origins)), val
-    )
+    fitting = whole.take(np.isin(whole.table["position"], origins))
+    plain = super(type(recipe), recipe)  # its own `hold_out` would ask the base which fit
+    train, held = _divided(plain, config, fitting, val)
     kept, out = (np.flatnonzero(np.isin(origins, part.table["position"])) for part in (train, held))
     name = fingerprint([], of_talks(whole), kept[: config.max_examples].tolist())
     name += of_talks(val) if val else fingerprint([], of_talks(whole), out.tolist())

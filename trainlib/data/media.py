@@ -127,8 +127,8 @@ class Media:
                 tables = [] if media else metadata
         elif notes and not self.tables_first:
             tables = []
-        elif media:
-            tables = list(filter(self._lists_media, tables))
+        elif (listing := list(filter(self._lists_media, tables))) or media:
+            tables = listing
         reasons = {
             f: "lists no files" if suffix_of(f) in TABLES else "beside no file" for f in files
         }

@@ -5,12 +5,13 @@ __all__ = ['DEFAULT_BASE', 'ChatConfig', 'ChatOptions', 'Replier', 'ChatRecipe']
 
 # %% ../../nbs/lib/recipes/chat.ipynb #c6a63ad8
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
+import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
@@ -367,6 +368,16 @@ class ChatRecipe(Recipe[ChatConfig]):
             one for path in files.paths for one in read_dialogue(path, files.how, config.columns)
         )
         return Records.cached(found, files, config.cache, "dialogue", config.columns)
+
+    @classmethod
+    def hold_out(cls, config: ChatConfig, records: Records) -> Records:
+        if len(records) * config.val_share < 50:  # so few might all turn out to be too long
+            every = replace(records, skips={})
+            with redirect_stdout(None):  # `prepare` and `examples` give the notices
+                shape, chat = _shape_and_format(config, Parts(every, every))
+                fitting = Conversations(every, chat, _limit(config, shape), config.cache)
+            records = records.take(np.unique(fitting.indices))
+        return super().hold_out(config, records)
 
     @classmethod
     def prepare(cls, config: ChatConfig, parts: Parts, assets: Path) -> None:

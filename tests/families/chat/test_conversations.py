@@ -239,3 +239,12 @@ def test_a_model_that_cannot_keep_packs_apart_is_refused(tmp_path):
     )
     with pytest.raises(UserError, match="Leave packing off"):
         tune(tmp_path, VARIED, packing=True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_hold_out_is_drawn_from_the_conversations_that_fit(tmp_path, seed):
+    lines = [f"{'long ' * 200 * (n > 3)}{n} | yes" for n in range(30)]
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    fields = {"data_path": tmp_path / "a.txt", "max_seq_len": 32, "split_seed": seed}
+    found = trainlib.preview("chat", "smoke", **fields)
+    assert (found["train"], found["held_out"], found["skipped"]) == (3, 1, 26)
