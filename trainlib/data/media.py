@@ -79,13 +79,14 @@ class Media:
         return cell if isinstance(cell, bytes) else None
 
     def _lists_media(self, table: Path) -> bool:
-        """A table that cannot be read counts as one, so that its fault is told."""
+        """A shard counts as one unread, and a faulty table too, so that its fault is told."""
         how = Reading(self.config.encoding, self.config.data_format, first_bytes=1 << 14)
         try:
-            return any(replace(self, needs_text=True).rows(table, how))
+            return container(table) in BINARY or any(
+                replace(self, needs_text=True).rows(table, how)
+            )
         except UserError as error:
-            is_other = isinstance(error, NoSuchColumns) or suffix_of(table) == ".json"
-            return container(table) in BINARY or not is_other
+            return not (isinstance(error, NoSuchColumns) or suffix_of(table) == ".json")
 
     def _notes(self, files: Sequence[Path]) -> dict[Path, Path]:
         """The text file beside each of the media."""
