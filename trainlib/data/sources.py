@@ -182,9 +182,12 @@ def splits_by_name(root: Path, files: Sequence[Path], config: RecipeConfig) -> d
 def _splits_by_column(files: Iterable[Path], how: Reading) -> list[str]:
     names: dict[str, None] = {}
     for table in (file for file in files if container(file, how) != "text"):
-        with suppress(UserError):  # its recipe says what is wrong with it
+        try:
             rows = read_rows(table, replace(how, row_limit=20_000_000), [["split"]])
             names |= dict.fromkeys(map(split_of, rows))
+        except UserError:  # its recipe says what is wrong with it
+            if container(table) == "arrow":  # the shards are alike, and each look reads a batch
+                break
     return list(names) if "train" in names and len(names) > 1 else []
 
 # %% ../../nbs/lib/data/sources.ipynb #9ad73116
