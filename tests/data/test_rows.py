@@ -54,6 +54,15 @@ def test_a_stray_quote_in_a_quoted_tsv_stays_and_the_rest_is_unquoted(tmp_path):
     assert [list(row.values()) for row in rows] == [["a", 'say "b"'], ['"c', "d"], ["e", "f"]]
 
 
+def test_doubled_marks_show_that_a_tsv_with_a_stray_one_is_a_spreadsheets(tmp_path):
+    rows = read(tmp_path / "a.tsv", 'text\ttarget\n"a, b"\t"say ""c"""\n"half\td\ne\t"f, g"\n')
+    assert [list(row.values()) for row in rows] == [
+        ["a, b", 'say "c"'],
+        ['"half', "d"],
+        ["e", "f, g"],
+    ]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

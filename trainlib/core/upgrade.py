@@ -167,6 +167,12 @@ def _older_files(found: Any, began: int) -> Iterator[tuple[Any, Any]]:
     suffixes = {path.suffix for path in files.paths}
     about = r"(?i)(readme|licen[cs]e|changelog|citation|notice|copying)\b.*"
     every = sorted({*files.every, *filter(Path.is_file, found.left_out)}, key=lambda f: f.parts)
+    if began < 3:  # it followed no link to a folder, and knew fewer kinds of picture
+        home = files.folder.resolve()
+        inside = (
+            f for f in every if f.parent.resolve() == home / f.parent.relative_to(files.folder)
+        )
+        every = [f for f in inside if f.suffix.lower() not in (".jfif", ".jpe", ".pjpeg", ".apng")]
     texts = [path for path in every if path.suffix.lower() in {*suffixes, ".txt", ".md"}]
     rows = [path for path in texts if not re.fullmatch(about, path.name)]
     alike = [path for path in rows if path.suffix in suffixes]
@@ -174,6 +180,9 @@ def _older_files(found: Any, began: int) -> Iterator[tuple[Any, Any]]:
         yield replace(files, paths=paths), held
 
 # %% ../../nbs/lib/core/upgrade.ipynb #15626069
+_Named = tuple[Any, Any, str]  # the training and the held-out records, and their fingerprint
+
+
 def _regrouped(records: Any, began: int) -> Any:
     table = records.table.copy()
     table["group"] = table["position" if began == 1 else "digest"]
@@ -185,13 +194,13 @@ def _divided(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any]:
     return whole if val else whole.without(held), held
 
 
-def _usual(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any, str]:
+def _usual(recipe: Any, config: Any, whole: Any, val: Any) -> _Named:
     train, held = _divided(recipe, config, whole, val)
     name = recipe.examples(train, True).fingerprint + recipe.examples(held, False).fingerprint
     return train, held, name
 
 
-def _seq2seq(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any, str]:
+def _seq2seq(recipe: Any, config: Any, whole: Any, val: Any) -> _Named:
     def of_files(paths: list[Path], targets: str | None) -> str:
         how = [config.encoding, config.data_format] if recipe.stored["began"] > 2 else []
         columns = config.text_column, config.target_column
@@ -207,7 +216,7 @@ def _seq2seq(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any, 
     return train, held, fingerprint((), *how, 0) + fingerprint((), *how, 1)
 
 
-def _chat(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any, str]:
+def _chat(recipe: Any, config: Any, whole: Any, val: Any) -> _Named:
     """It split only the conversations that fit, and numbered their sequences."""
 
     def of_talks(records: Any) -> str:
@@ -259,7 +268,7 @@ def _of_pictures(config: Any, records: Any, began: int) -> str:
     return fingerprint((), name, config.buckets, config.pad_pictures)
 
 
-def _flow(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any, str]:
+def _flow(recipe: Any, config: Any, whole: Any, val: Any) -> _Named:
     """It named a whole set, and then each choice of its rows."""
 
     def taken(name: str, part: Any, of: Any) -> str:
@@ -293,7 +302,7 @@ def _flow(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any, str
     return train, held, name
 
 
-def _tts(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any, str]:
+def _tts(recipe: Any, config: Any, whole: Any, val: Any) -> _Named:
     """It left the very clips that it held out unread, and then held out no joined strings."""
     if val:
         held = {Path(one.file).resolve() for one in val if recipe.stored["began"] > 1}
@@ -304,7 +313,7 @@ def _tts(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any, str]
     return _usual(recipe, config, whole, val)
 
 
-def _voice(recipe: Any, config: Any, whole: Any, val: Any) -> tuple[Any, Any, str]:
+def _voice(recipe: Any, config: Any, whole: Any, val: Any) -> _Named:
     train, held, name = _tts(recipe, config, whole, val)
     written = "".join(one.text for one in whole)
     read = "".join(word for one in whole for word in recipe.voice.pronouncer.words(one.text))
@@ -329,7 +338,7 @@ def older_plan(recipe: Any, plan: Any) -> tuple[Any, str] | None:
         seeds.append(config.split_seed % int(1 / config.val_share))
 
     def read(files: Any) -> Any:
-        how = replace(files.how, split=None, view=_view(began, config))
+        how = replace(files.how, split=None, view=_view(began, config), unquotes=began > 2)
         return _regrouped(recipe.read_files(config, replace(files, how=how)), began)
 
     for (files, held_files), seed in product(_older_files(found, began), dict.fromkeys(seeds)):

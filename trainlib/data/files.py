@@ -3,12 +3,13 @@
 # %% auto #0
 __all__ = ['MAX_LINE', 'Cells', 'USUAL', 'TEXT', 'TABLES', 'BINARY', 'MOST_GROWTH', 'Reading', 'suffix_of', 'container',
            'sample_path', 'existing', 'every_file', 'most_unpacked', 'open_bytes', 'open_text', 'sample_ends',
-           'numbered_lines', 'load_yaml']
+           'numbered_lines', 'tidy', 'unquoted', 'load_yaml']
 
 # %% ../../nbs/lib/data/files.ipynb #ffca7777
 import gzip
 import io
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ class Reading:
     data_format: str = "auto"
     class_names: bool = True
     row_limit: int = MAX_LINE
+    unquotes: bool = True  # whether a line or a caption loses a spreadsheet's quotation marks
     split: str | None = None  # only the rows whose column `split` names this one
     first_bytes: int | None = None  # for a sample: about so much is read of each file
     view: Callable[[Cells, str], Cells] | None = None  # changes a row, given its container
@@ -192,6 +194,20 @@ def numbered_lines(path: Path, how: Reading = USUAL) -> Iterator[tuple[int, str]
             yield number, line
             if how.first_bytes and sample_ends(file, how):
                 return
+
+# %% ../../nbs/lib/data/files.ipynb #42203fe2
+def tidy(text: str) -> str:
+    """`text` without the space around it, apart from an indent."""
+    if (stripped := text.strip()) == text or not stripped:
+        return stripped
+    indent = re.split(r"[^ \t]", text[: len(text) - len(text.lstrip())])[-1]
+    is_code = len(indent.expandtabs(4)) >= (2 if "\n" in stripped else 4)
+    return indent + stripped if is_code else stripped
+
+
+def unquoted(cell: str) -> str:
+    """Without the quotation marks that a spreadsheet wraps around a cell and doubles inside it."""
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*+"', cell) else cell
 
 # %% ../../nbs/lib/data/files.ipynb #0fa8683f
 class _AsText(yaml.SafeLoader):

@@ -17,9 +17,17 @@ from typing import NamedTuple
 from ..core.errors import UserError
 from ..core.files import cached, read_json
 from ..core.presets import RecipeConfig
-from .files import BINARY, TABLES, Reading, container, numbered_lines, suffix_of
+from trainlib.data.files import (
+    BINARY,
+    TABLES,
+    Reading,
+    container,
+    numbered_lines,
+    suffix_of,
+    unquoted,
+)
 from .records import evenly
-from .rows import NoSuchColumns, Row, read_rows, unquoted
+from .rows import NoSuchColumns, Row, read_rows
 from .sources import BESIDE, UNNAMED, Files, splits_by_name
 
 # %% ../../nbs/lib/data/media.ipynb #9316df44
@@ -42,7 +50,7 @@ def first_text(row: Row, column: str) -> str:
 def _text_beside(file: Path, how: Reading) -> str:
     text = "\n".join(line.rstrip() for _, line in numbered_lines(file, how)).strip()
     # A spreadsheet quotes a cell only if it has one of these.
-    return unquoted(text) if set(text[1:-1]) & set(',;"\n\t') else text
+    return unquoted(text) if how.unquotes and set(text[1:-1]) & set(',;"\n\t') else text
 
 
 def _is_metadata(file: Path) -> bool:

@@ -31,8 +31,9 @@ from trainlib.data.files import (
     numbered_lines,
     open_text,
     suffix_of,
+    tidy,
 )
-from .rows import SPLITS, Layout, Row, read_rows, split_of, tidy
+from .rows import SPLITS, Layout, Row, read_rows, split_of
 
 # %% ../../nbs/lib/data/sources.ipynb #082ed8f1
 @dataclass(frozen=True)
