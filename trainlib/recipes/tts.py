@@ -257,9 +257,8 @@ def _fitted(config: TTSConfig, train: Records) -> FrontEnd:
                 waves.append(wave)
                 room -= len(wave)
         codec = None if config.codec else MelCodec.fit(waves, *sizes)
-        FrontEnd(None, codec, SpeakerEncoder.fit(torch.stack(features), names, speaker_dim)).save(
-            folder
-        )
+        encoder = SpeakerEncoder.fit(torch.stack(features), names, speaker_dim)
+        FrontEnd(None, codec, encoder).save(folder)
 
     name = fingerprint(files, names, len(for_codec), sizes, speaker_dim, not config.codec)
     front_end = FrontEnd.load(cached(config.cache, f"fitted-{name}", fit))
@@ -356,24 +355,14 @@ class TTSRecipe(ClipReader, Recipe[TTSConfig]):
         stored = read_json(base / "shape.json") if base else {}
         inherited = FrontEnd.load(base) if base and not config.from_config else None
         front_end = _front_end(config, parts.train, inherited, assets)
-        train, held = (
-            stored_examples(config, part, front_end, assets) for part in (parts.train, parts.held)
-        )
-        sizes = {name: max(size, held.sizes[name]) for name, size in train.sizes.items()}
-        if front_end.alphabet:
-            sizes["text_vocab_size"] = max(
-                sizes["text_vocab_size"], len(front_end.alphabet.characters)
-            )
-        given = {
-            name: size
-            for name in sizes
-            if config.was_given(name) and (size := getattr(config, name))
-        }
+        train = stored_examples(config, parts.train, front_end, assets)
+        held = stored_examples(config, parts.held, front_end, assets)
+        sizes = config.sizes(_LAYERS, stored)
+        for name, least in train.sizes.items():
+            given = config.was_given(name) and getattr(config, name)
+            sizes[name] = given or max(least, held.sizes[name])
         if front_end.codec:
-            size = sizes["codebook_size"] = front_end.codec.sizes[1]
-            if given.get("codebook_size", size) != size:
-                raise UserError(f"The codec has a codebook_size of {size}. Leave that unset.")
-        sizes |= given | config.sizes(_LAYERS, stored)
+            sizes["codebook_size"] = front_end.codec.sizes[1]
         if inherited:
             sizes |= config.sizes(["n_codebooks", "codebook_size", "speaker_dim"], stored)
             sizes["text_vocab_size"] = max(sizes["text_vocab_size"], stored["text_vocab_size"])
@@ -427,12 +416,6 @@ class TTSRecipe(ClipReader, Recipe[TTSConfig]):
         first = first_three(step_buckets(frames, config.n_codebooks or 8), config)
         said = [[clips[row] for row in string if row >= 0] for string in train[first]]
         waves = (torch.cat([read_speech(clip.file) for clip in string]) for string in said)
-        notes = [
-            speakers_note(parts.train),
-            "The clips are trimmed and levelled. The model learns a codec's codes of them.",
-        ]
-        if config.codec or config.base_model:
-            notes.append("No codec is loaded here, so a run's first batch may be another.")
         return Survey(
             _as_if_sampled(train, parts.train, config),
             _as_if_sampled(held, parts.held, config),
@@ -442,16 +425,20 @@ class TTSRecipe(ClipReader, Recipe[TTSConfig]):
             },
             examples=[[(" ".join(clip.text for clip in string), False)] for string in said],
             media=list(write_examples(waves, media)),
-            notes=notes,
+            notes=[
+                speakers_note(parts.train),
+                "The clips are trimmed and levelled. The model learns a codec's codes of them. "
+                "With a codec or a base_model, a run's first batch may be another.",
+            ],
         )
 
     def loss(self, batch: Batch) -> Loss:
-        if quick := self.trims(batch):
-            steps = int((batch["labels"] != IGNORE).any(2).any(0).nonzero().max()) + 1
-            batch = batch | {name: batch[name][:, :steps] for name in ("inputs", "labels")}
-            batch["text"] = batch["text"][:, (batch["text"] >= 0).any(0)]
-        logits = self.model(batch["text"], batch["speaker"], batch["inputs"], quick)
+        text = batch["text"]
         labels = batch["labels"]
+        if quick := self.trims(batch):
+            text = text[:, (text >= 0).any(0)]
+            labels = labels[:, (labels != IGNORE).any((0, 2))]
+        logits = self.model(text, batch["speaker"], batch["inputs"][:, : labels.size(1)], quick)
         total = token_loss(logits, labels, batch["weight"])
         if self.model.training:
             return Loss(total)
@@ -497,9 +484,8 @@ class TTSRecipe(ClipReader, Recipe[TTSConfig]):
             yield row
 
     def _say(self, ids: list[int], voice: Tensor, limit: int) -> Spoken:
-        return generate_codes(self.model, [ids], voice[None], Sampling(0.7, 50), limit, seeded(0))[
-            0
-        ]
+        how = Sampling(0.7, 50)
+        return generate_codes(self.model, [ids], voice[None], how, limit, seeded(0))[0]
 
     def preview(self, stem: Path) -> list[Path]:
         synthesizer = self.synthesizer

@@ -95,13 +95,14 @@ def open_long(path: Path) -> Iterator[soundfile.SoundFile]:
         if file.seekable() and signs.min() > 0:
             yield file
             return
-        with TemporaryFile() as copy:
-            with soundfile.SoundFile(copy, "w", file.samplerate, 1, "FLOAT", format="W64") as mono:
-                for piece in file.pieces():
-                    mono.write((piece * signs).mean(1).numpy())
-            copy.seek(0)
-            with soundfile.SoundFile(copy, "r") as mono:
-                yield mono
+        with (
+            TemporaryFile() as copy,
+            soundfile.SoundFile(copy, "w+", file.samplerate, 1, "FLOAT", format="W64") as mono,
+        ):
+            for piece in file.pieces():
+                mono.write((piece * signs).mean(1))
+            mono.seek(0)
+            yield mono
 
 
 def write_audio(path: Path, wave: Tensor, rate: int = MEL_RATE) -> None:

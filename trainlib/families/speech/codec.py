@@ -64,8 +64,9 @@ class MelCodec:
         tables = []
         random = seeded(seed)
         for _ in range(n_codebooks):
-            tables.append(_k_means(rest, size, random))
-            rest = rest - tables[-1][_nearest(rest, tables[-1])]
+            table = _k_means(rest, size, random)
+            rest -= table[_nearest(rest, table)]
+            tables.append(table)
         return cls(torch.stack(tables))
 
     @property
@@ -78,7 +79,7 @@ class MelCodec:
         codes = []
         for table in self.codebooks:
             codes.append(_nearest(rest, table))
-            rest = rest - table[codes[-1]]
+            rest -= table[codes[-1]]
         return torch.stack(codes)
 
     def spectrogram(self, codes: Tensor) -> Tensor:
@@ -96,7 +97,7 @@ class MelCodec:
 class PretrainedCodec:
     """transformers' Encodec, Mimi or DAC, with its first `n_codebooks`; by default up to 8."""
 
-    def __init__(self, name: str | Path, n_codebooks: int | None = None) -> None:
+    def __init__(self, name: Path, n_codebooks: int | None) -> None:
         from transformers import AutoConfig, AutoModel
 
         config = pretrained(AutoConfig, name)
@@ -112,18 +113,17 @@ class PretrainedCodec:
             )
         self.sample_rate: int = config.sampling_rate
         most = config.n_codebooks if self.kind == "dac" else config.num_quantizers
-        if n_codebooks and n_codebooks > most:
-            raise UserError(f"{name} has {most} codebooks, not {n_codebooks}. Lower n_codebooks.")
-        self.sizes: tuple[int, int] = n_codebooks or min(most, 8), config.codebook_size
-        self.model = pretrained(AutoModel, name, dtype=torch.float32).eval()
+        self.sizes = min(most, n_codebooks or 8), config.codebook_size
+        self.model = pretrained(AutoModel, name, dtype=torch.float32)
 
     @torch.no_grad()
     def encode(self, wave: Tensor) -> Tensor:
         wave = F.pad(wave, (0, max(self.sample_rate // 10 - len(wave), 0)))  # at least one frame
-        batch = wave[None, None].to(self.model.device)
-        is_encodec = self.kind == "encodec"
-        options = {"bandwidth": self.model.config.target_bandwidths[-1]} if is_encodec else {}
-        return self.model.encode(batch, **options).audio_codes.flatten(0, -2)[: self.sizes[0]].cpu()
+        options = {}
+        if self.kind == "encodec":
+            options["bandwidth"] = self.model.config.target_bandwidths[-1]
+        encoded = self.model.encode(wave[None, None].to(self.model.device), **options)
+        return encoded.audio_codes.flatten(0, -2)[: self.sizes[0]].cpu()
 
     @torch.no_grad()
     def decode(self, codes: Tensor) -> Tensor:
@@ -140,13 +140,17 @@ class PretrainedCodec:
 def load_codec(name: str | Path, n_codebooks: int | None = None) -> MelCodec | PretrainedCodec:
     """The codec in a folder, a run or an export, or on the Hub. This never runs others' code."""
     place = Path(locate(name))
-    place = place / "codec" if (place / "codec").is_dir() else place
-    if not (place / "codebooks.safetensors").exists():
-        return PretrainedCodec(place if place.exists() else name, n_codebooks)
-    codebooks = load_file(place / "codebooks.safetensors")["codebooks"]
-    if n_codebooks and n_codebooks > len(codebooks):
-        raise UserError(f"{name} has only {len(codebooks)} codebooks. Lower n_codebooks.")
-    return MelCodec(codebooks[:n_codebooks])
+    if (place / "codec").is_dir():
+        place /= "codec"
+    ours = place / "codebooks.safetensors"
+    codec = (
+        MelCodec(load_file(ours)["codebooks"][:n_codebooks])
+        if ours.exists()
+        else PretrainedCodec(place, n_codebooks)
+    )
+    if n_codebooks and n_codebooks > (most := codec.sizes[0]):
+        raise UserError(f"{name} has {most} codebooks, not {n_codebooks}. Lower n_codebooks.")
+    return codec
 
 # %% ../../../nbs/lib/families/speech/codec.ipynb #36f2475c
 @runtime_checkable

@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import chain, product, zip_longest
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from textwrap import shorten
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import soundfile
@@ -245,7 +246,7 @@ class ClipReader(Reader):
     sample_bytes = 6_000_000
 
     @classmethod
-    def sift(cls, config: Any, folder: Path, files: Sequence[Path]) -> dict[Path, str]:
+    def sift(cls, config: ClipConfig, folder: Path, files: Sequence[Path]) -> dict[Path, str]:
         others = [file for file in files if file.suffix.lower() != ".pt"]
         if len(others) < len(files) and not top_tables(folder):
             return dict.fromkeys(others, "the shards are read")
@@ -274,8 +275,8 @@ def plain_text(text: str) -> str:
 
 
 def _speaker(item: Item, file: Path, column: str | None) -> str:
-    if named := [item.cells[name] for name in item.cells if name != "review"]:
-        return named[0]
+    if item.cells:
+        return next(iter(item.cells.values()))
     if column == "folder":
         return file.parent.name
     if column not in (None, "", "none"):
@@ -292,7 +293,7 @@ def _recording(item: Item, speaker_column: str | None) -> Recording | Skip:
     if file is None:
         return Skip(place, "there is no clip in this row.")
     named = Record(place, "", file=str(file))
-    if mark := cells.get("review"):
+    if mark := cells.pop("review", ""):
         return Skip(place, f"marked {mark[:120]!r}. Check it, then empty its review cell.", named)
     if not os.path.isfile(file):  # noqa: PTH113  (Path's own method raises at a long name)
         raise UserError(f"{place}: there is no clip {file}. Mend its name, or delete the row.")
@@ -337,8 +338,9 @@ _T = TypeVar("_T")
 
 
 def with_progress(items: Sequence[_T], what: str, config: ClipConfig) -> Iterable[_T]:
-    hidden = not config.progress
-    return tqdm(items, what, unit=" clips", file=sys.stdout, mininterval=3, disable=hidden)
+    return tqdm(
+        items, what, unit=" clips", file=sys.stdout, mininterval=3, disable=not config.progress
+    )
 
 
 def usable(
@@ -394,5 +396,4 @@ def write_examples(waves: Iterable[Tensor], media: Path) -> Iterator[Path]:
 
 def speakers_note(records: Records) -> str:
     names = sorted({record.target for record in records})
-    shown = ", ".join(name[:20] for name in names[:5])
-    return f"speakers: {len(names):,} ({shown}{', ...' if names[5:] else ''})"
+    return f"speakers: {len(names):,} ({shorten(', '.join(names), 80, placeholder='...')})"

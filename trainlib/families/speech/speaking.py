@@ -2,13 +2,14 @@
 
 # %% auto #0
 __all__ = ['SpeechShape', 'teacher_forcing', 'EncodedText', 'CrossAttention', 'SpeechModel', 'Spoken', 'generate_codes',
-           'cross_attention', 'alignment']
+           'cross_attention']
 
 # %% ../../../nbs/lib/families/speech/speaking.ipynb #af6dbed5
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -88,59 +89,45 @@ class CrossAttention(nn.Module):
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.head_width = width // heads
         self.query = nn.Linear(width, width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
         self.key_value = nn.Linear(width, 2 * width, bias=False)
 
-    def _split(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-
-    def _keys_values(self, text: EncodedText) -> tuple[Tensor, Tensor]:
-        keys, values = self.key_value(text.vectors).chunk(2, -1)
-        return self._split(keys), self._split(values)
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_width)).transpose(1, 2)
 
     def forward(self, x: Tensor, text: EncodedText, cache: KVCache | None = None) -> Tensor:
         cache = cache or KVCache()
-        keys, values = cache.held or cache.extend(*self._keys_values(text))
-        mixed = F.scaled_dot_product_attention(self._split(self.query(x)), keys, values, text.mask)
+        keys, values = cache.held or cache.extend(
+            *map(self._by_head, self.key_value(text.vectors).chunk(2, -1))
+        )
+        queries = self._by_head(self.query(x))
+        mixed = F.scaled_dot_product_attention(queries, keys, values, text.mask)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
     def weights(self, x: Tensor, text: EncodedText) -> Tensor:
         """Where each step looks in an unpadded text, (rows, heads, steps, tokens)."""
-        keys, _ = self._keys_values(text)
-        return (self._split(self.query(x)) @ keys.mT / keys.size(-1) ** 0.5).softmax(-1)
+        keys, _ = self.key_value(text.vectors).chunk(2, -1)
+        scores = self._by_head(self.query(x)) @ self._by_head(keys).mT
+        return (scores / self.head_width**0.5).softmax(-1)
 
 # %% ../../../nbs/lib/families/speech/speaking.ipynb #daec28f3
 _LayerCache = tuple[KVCache, KVCache]  # of the speech so far, and of the text
 
 
-class _EncoderBlock(nn.Module):
-    def __init__(self, shape: SpeechShape, dropout: float) -> None:
+class _Block(nn.Module):
+    """An encoder's block is given a `mask`, and a decoder's the `text`."""
+
+    def __init__(self, shape: SpeechShape, dropout: float, reads_text: bool = False) -> None:
         super().__init__()
         width = shape.embed_dim
         self.dropout = nn.Dropout(dropout)
         self.attention_norm = RMSNorm(width)
         self.attention = SelfAttention(width, shape.n_heads)
-        self.mlp_norm = RMSNorm(width)
-        self.mlp = FeedForward(width, shape.ffn_dim)
-
-    def forward(self, x: Tensor, turn: Rotation, mask: Tensor, quick: bool = False) -> Tensor:
-        if quick and suits(self, x):
-            return run_block(self, x, turn, mask)[0]
-        x = x + self.dropout(self.attention(self.attention_norm(x), turn, mask=mask))
-        return x + self.dropout(self.mlp(self.mlp_norm(x)))
-
-
-class _DecoderBlock(nn.Module):
-    def __init__(self, shape: SpeechShape, dropout: float) -> None:
-        super().__init__()
-        width = shape.embed_dim
-        self.dropout = nn.Dropout(dropout)
-        self.attention_norm = RMSNorm(width)
-        self.attention = SelfAttention(width, shape.n_heads)
-        self.cross_norm = RMSNorm(width)
-        self.cross = CrossAttention(width, shape.n_heads)
+        if reads_text:
+            self.cross_norm = RMSNorm(width)
+            self.cross = CrossAttention(width, shape.n_heads)
         self.mlp_norm = RMSNorm(width)
         self.mlp = FeedForward(width, shape.ffn_dim)
 
@@ -148,15 +135,18 @@ class _DecoderBlock(nn.Module):
         self,
         x: Tensor,
         turn: Rotation,
-        text: EncodedText,
-        cache: _LayerCache | None,
-        quick: bool = False,
+        quick: bool,
+        mask: Tensor | None,
+        text: EncodedText | None = None,
+        cache: _LayerCache | None = None,
     ) -> Tensor:
-        if quick and cache is None and suits(self, x, CrossAttention):
-            return run_block(self, x, turn, None, partial(self.cross, text=text))[0]
+        if quick and not cache and suits(self, x, CrossAttention):
+            cross = partial(self.cross, text=text) if text else None
+            return run_block(self, x, turn, mask, cross)[0]
         of_speech, of_text = cache or (None, None)
-        x = x + self.dropout(self.attention(self.attention_norm(x), turn, of_speech))
-        x = x + self.dropout(self.cross(self.cross_norm(x), text, of_text))
+        x = x + self.dropout(self.attention(self.attention_norm(x), turn, of_speech, mask))
+        if text:
+            x = x + self.dropout(self.cross(self.cross_norm(x), text, of_text))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 # %% ../../../nbs/lib/families/speech/speaking.ipynb #616fa138
@@ -170,11 +160,9 @@ class SpeechModel(nn.Module):
         self.text_embedding = nn.Embedding(shape.text_vocab_size, width)
         self.code_embedding = nn.Embedding(shape.n_codebooks * shape.tokens, width)
         self.speaker_projection = nn.Linear(shape.speaker_dim, width, bias=False)
-        self.encoder = nn.ModuleList(
-            _EncoderBlock(shape, dropout) for _ in range(shape.encoder_layers)
-        )
+        self.encoder = nn.ModuleList(_Block(shape, dropout) for _ in range(shape.encoder_layers))
         self.decoder = nn.ModuleList(
-            _DecoderBlock(shape, dropout) for _ in range(shape.decoder_layers)
+            _Block(shape, dropout, reads_text=True) for _ in range(shape.decoder_layers)
         )
         self.encoder_norm = RMSNorm(width)
         self.decoder_norm = RMSNorm(width)
@@ -194,14 +182,14 @@ class SpeechModel(nn.Module):
         voice = self.speaker_projection(F.normalize(speaker))[:, None]
         x, turn = self._placed(self.text_embedding(text.clamp_min(0)) + voice)
         for block in self.encoder:
-            x = block(x, turn, mask, quick)
+            x = block(x, turn, quick, mask)
         return EncodedText(self.encoder_norm(x), mask, voice)
 
     def decode(
         self,
         inputs: Tensor,
         text: EncodedText,
-        caches: list[_LayerCache] | None = None,
+        caches: Sequence[_LayerCache] = (),
         quick: bool = False,
     ) -> Tensor:
         """`inputs` (rows, steps, codebooks) to logits (rows, steps, codebooks, tokens)."""
@@ -209,8 +197,8 @@ class SpeechModel(nn.Module):
         tokens = self.shape.tokens
         x = self.code_embedding(inputs + tokens * torch.arange(books, device=inputs.device)).sum(2)
         x, turn = self._placed(x + text.voice, caches[0][0].length if caches else 0)
-        for number, block in enumerate(self.decoder):
-            x = block(x, turn, text, caches[number] if caches else None, quick)
+        for block, cache in zip_longest(self.decoder, caches):
+            x = block(x, turn, quick, None, text, cache)
         logits = F.linear(self.decoder_norm(x), self.code_embedding.weight)
         return logits.unflatten(-1, (books, tokens))
 
@@ -281,10 +269,3 @@ def cross_attention(
                 hooks.enter_context(layer.register_forward_pre_hook(note))
         model(torch.tensor([ids], device=device), speaker[None].to(device), inputs.to(device))
     return torch.stack(heads)
-
-
-def alignment(model: SpeechModel, ids: Sequence[int], speaker: Tensor, codes: Tensor) -> Tensor:
-    """The weights (frames, text tokens) of the head that follows the text most closely."""
-    heads = cross_attention(model, ids, speaker, codes)
-    distance = (torch.linspace(0, 1, codes.size(1))[:, None] - torch.linspace(0, 1, len(ids))).abs()
-    return heads[(heads * distance).sum((1, 2)).argmin()]

@@ -40,7 +40,7 @@ from trainlib.families.speech.speaking import (
     SpeechModel,
     SpeechShape,
     Spoken,
-    alignment,
+    cross_attention,
     generate_codes,
 )
 from ...models.sampling import Sampling, seeded
@@ -61,8 +61,9 @@ class Alphabet:
         return replace(self, characters=self.characters + "".join(new))
 
     def _find(self, character: str) -> int:
-        forms = (form for form in (character, character.swapcase()) if len(form) == 1)
-        return next((place for form in forms if (place := self.characters.find(form)) >= 0), -1)
+        return self.characters.find(
+            character if character in self.characters else character.swapcase()
+        )
 
     def tell_of_unknown(self, text: str) -> None:
         if missing := "".join(sorted(one for one in set(plain_text(text)) if self._find(one) < 0)):
@@ -252,12 +253,14 @@ def plot_speech(
     figure = Figure(figsize=(6, 3.6), dpi=75, layout="constrained")
     figure.suptitle(title)
     above, below = figure.subplots(2, height_ratios=[1, 2])
-    above.set(xticks=[], yticks=[], ylabel="mel band", visible=bool(synthesizer.decoder))
+    above.set_axis_off()
     if synthesizer.decoder:
         mel = log_mel(synthesizer.sound(codes, MEL_RATE))
         above.pcolorfast(mel.T.numpy(), cmap=colormaps["magma"].resampled(12))  # a smaller file
-    weights = alignment(synthesizer.model, ids, voice, codes)
-    below.pcolorfast(weights.T.numpy(), cmap="Blues", vmin=0, vmax=max(0.5, weights.max()))
+    heads = cross_attention(synthesizer.model, ids, voice, codes)
+    distance = torch.linspace(0, 1, codes.size(1))[:, None] - torch.linspace(0, 1, len(ids))
+    best = (heads * distance.abs()).sum((1, 2)).argmin()
+    below.pcolorfast(heads[best].T.numpy(), cmap="Blues", vmin=0, vmax=0.5)
     below.set(xlabel="frame", ylabel="text")
     if (alphabet := synthesizer.front_end.alphabet) and len(ids) <= 24:
         labels = [character if character < "\u0530" else "·" for character in alphabet.decode(ids)]
