@@ -68,14 +68,6 @@ _CACHES = (
 )
 
 
-def _environment(folder: Path) -> dict[str, str]:
-    variables = os.environ | dict.fromkeys(_CACHES.split(), str(folder))
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # of a launcher
-        variables.pop(name, None)
-    places = os.pathsep.join(map(os.path.abspath, sys.path))
-    return variables | {"HF_HUB_OFFLINE": "1", "PYTHONUTF8": "1", "PYTHONPATH": places}
-
-
 def _scrubbed(value: Any, scratch: Path) -> Any:
     """`value`, with the secrets and the user's folders taken out of all of its texts."""
     if isinstance(value, dict):
@@ -107,11 +99,15 @@ def _watch(
     findings = folder / "findings.jsonl"
     findings.touch()
     log = folder / "log.txt"
+    variables = os.environ | dict.fromkeys(_CACHES.split(), str(folder))
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # of a launcher
+        variables.pop(name, None)
+    places = os.pathsep.join(map(os.path.abspath, sys.path))
     with log.open("wb") as output, stop_requests() as asked:
         worker = subprocess.Popen(
             [sys.executable, "-c", _WORKER, device, str(timeout), *jobs],
             cwd=folder,
-            env=_environment(folder),
+            env=variables | {"HF_HUB_OFFLINE": "1", "PYTHONUTF8": "1", "PYTHONPATH": places},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -155,12 +151,8 @@ def _describe(machine: _Finding) -> None:
         f"versions   {', '.join(map(' '.join, machine['versions'].items()))}\n"
         f"precision  {machine['precision']}"
     )
-    by_reason: dict[str | None, list[str]] = {None: []}
     for name, path in machine["fast_paths"].items():
-        by_reason.setdefault(path["why_off"], []).append(name)
-    for reason, names in by_reason.items():
-        listed = ", ".join(names)
-        say(f"off        {listed}: {reason}" if reason else f"on         {listed}")
+        say(f"off        {name}: {path['why_off']}" if path["why_off"] else f"on         {name}")
     say(
         f"\nRates, memory and minutes are for the lessons' {machine['lesson_preset']} preset.\n"
         "The minutes are an estimate from a few updates, without preparation or evaluation.\n"
@@ -202,14 +194,12 @@ def check(
     for name in set(names) - set(recipe_names()):
         raise unknown("recipe", name, recipe_names())
     timeout = coerce("timeout", timeout, Annotated[float, Field(gt=0, le=86_400)])
-    began = time.monotonic()
     machine: _Finding = {}
     entries: dict[str, _Finding] = {name: {"passed": None} for name in names}
     report: _Finding = {"passed": False, "finished": False, "machine": machine, "recipes": entries}
     waiting = [_MACHINE, *entries]
 
     def save(overwrite: bool = True) -> None:
-        report["seconds"] = round(time.monotonic() - began, 1)
         if out and (report["finished"] or not is_stream(expanded(out))):
             with Guard(overwrite=overwrite).writing(expanded(out)) as draft:
                 write_json(draft, report)
@@ -233,9 +223,8 @@ def check(
     failed += [name for name in entries if not entries[name]["passed"]]
     report.update(passed=not failed, finished=True)
     save()
-    verdict = f"Failed: {', '.join(failed)}." if failed else "All passed."
-    hint = " For a report with the tracebacks, add --out report.json." if failed else ""
-    say(f"\n{verdict} It took {report['seconds']:.0f} s.{f' See {out}.' if out else hint}")
+    where = out or "the report that --out writes"
+    say(f"\nFailed: {', '.join(failed)}. See {where}." if failed else "\nAll passed.")
     return report
 
 
@@ -250,7 +239,7 @@ def command(line: CommandLine) -> int:
         check,
         "",
         recipes=f"any of {', '.join(recipe_names())}; by default all",
-        out="a JSON file for the report, to attach to a bug",
-        timeout="seconds after which a recipe counts as hung",
+        out="also write a full report to this JSON file, to attach to a bug",
+        timeout="the seconds after which a recipe fails as hung",
     )
     return 0 if check(**line.values())["passed"] else 1

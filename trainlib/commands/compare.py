@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 
 from .flags import CommandLine
-from .guard import Guard, is_stream
+from .guard import Guard, home_of, is_stream
 from ..core.errors import UserError, notice, say
-from ..core.files import expanded, fingerprint, read_json, read_json_as
+from ..core.files import expanded, read_json, read_json_as
 from ..core.progress import in_notebook
 from ..core.reporting import read_log
 from ..core.runs import read_stored
@@ -27,20 +27,11 @@ class _Run(NamedTuple):
     settings: dict[str, Any]
     measures: dict[str, Any]
     held_out: str | None  # the fingerprint of those examples, where it is recorded
-    tokenizer: str | None
-
-
-def _tokenizer_in(folder: Path) -> str | None:
-    if not (file := folder / "tokenizer.json").exists():
-        return None
-    model = read_json(file)["model"]
-    return fingerprint([], model.get("vocab"), model.get("merges"))
+    vocabulary: object
 
 
 def _open(path: Path) -> _Run:
     is_export = (path / "trainlib.json").exists()
-    if is_export and (path.absolute().parent / "train_log.csv").exists():
-        return _open(path.absolute().parent)
     record = read_stored(path)
     if is_export:
         card = path / "README.md"
@@ -52,8 +43,9 @@ def _open(path: Path) -> _Run:
         notice(f"{path} has not finished, so its measures are those of its last evaluation.")
         measures = {name: values[-1] for name, values in read_log(path / "eval_log.csv").items()}
     settings = {"recipe": record["recipe"], **record["config"], **record["in_effect"]}
-    tokenizer = _tokenizer_in(path if is_export else path / "assets")
-    return _Run(path, settings, measures, record.get("held_out"), tokenizer)
+    file = path / ("tokenizer.json" if is_export else "assets/tokenizer.json")
+    vocabulary = read_json(file)["model"].get("vocab") if file.exists() else None
+    return _Run(path, settings, measures, record.get("held_out"), vocabulary)
 
 
 def _warnings(runs: Sequence[_Run]) -> Iterator[str]:
@@ -67,7 +59,7 @@ def _warnings(runs: Sequence[_Run]) -> Iterator[str]:
             "The hold-outs differ, so the measures cannot be compared. Run `trainlib eval` on "
             "each, with one data_path."
         )
-    if len({run.tokenizer for run in runs}) > 1:
+    if any(run.vocabulary != runs[0].vocabulary for run in runs):
         yield (
             "The tokenizers differ, so losses and perplexities cannot be compared. Bits per "
             "byte, chrF and exact matches can."
@@ -97,12 +89,10 @@ def _figure(runs: Sequence[_Run], names: Sequence[str]) -> Figure:
     measures = [n for n in dict.fromkeys(chain(*held)) if n not in ("step", "val_perplexity")]
     panels = {"batch_loss": train} | dict.fromkeys(measures[:3], held)
     figure = Figure(figsize=(3.6 * len(panels), 3), layout="constrained")
-    for place, (measure, logs) in enumerate(panels.items(), 1):
+    for place, measure in enumerate(panels, 1):
         plot = figure.add_subplot(1, len(panels), place, xlabel="update", ylabel=measure)
-        style = ".-" if logs is held else "-"
-        for log in logs:  # a run that lacks the measure still takes its colour
-            steps = log["step"] if measure in log else []
-            plot.plot(steps, log.get(measure, []), style, linewidth=0.8, alpha=0.8)
+        for log in panels[measure]:  # a run that lacks the measure still takes its colour
+            plot.plot(log["step"] if measure in log else [], log.get(measure, []), linewidth=0.8)
     figure.axes[0].legend([name.replace("$", r"\$").lstrip("_") for name in names])
     return figure
 
@@ -118,7 +108,7 @@ def compare(
     if len(runs) < 2:
         raise UserError("Give at least two runs to compare.")
     paths = list(map(expanded, runs))
-    opened = list(map(_open, paths))
+    opened = [_open(home_of(path)) for path in paths]
     names = [path.name for path in paths]
     if len(set(names) - {""}) < len(names):
         names = list(map(str, paths))
@@ -138,7 +128,7 @@ def compare(
         with Guard(paths, overwrite=overwrite).writing(out) as draft:
             if out.suffix.lower() not in (".png", ".svg", ".pdf") and not is_stream(out):
                 raise UserError(f"Cannot draw into {out}. End its name in .png, .svg or .pdf.")
-            _figure(opened, names).savefig(draft, dpi=110, format=out.suffix[1:] or "png")
+            _figure(opened, names).savefig(draft, format=out.suffix[1:] or "png")
         say(f"The curves are in {out}.")
     if in_notebook():
         from IPython.display import Image, display
@@ -157,8 +147,8 @@ def command(line: CommandLine) -> None:
     line.add_function(
         compare,
         "RUNS",
-        runs="two or more runs or exports",
-        out="a .png, .svg or .pdf file for the curves",
+        runs="two or more folders that train wrote, or their exports",
+        out="also draw the curves of the loss and the measures into this .png, .svg or .pdf",
     )
     values = line.values()
     compare(*values.pop("runs"), **values)

@@ -20,6 +20,7 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from importlib.metadata import distributions
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -30,7 +31,7 @@ import torch
 from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..core.config import FLOOR, LENGTH, WARMUP, TrainConfig
+from ..core.config import GROUPS, TrainConfig
 from ..core.errors import Stopped
 from ..core.hardware import Hardware, gpu_memory, is_modern_gpu, pick_device
 from ..core.optimizers import Updater
@@ -52,13 +53,7 @@ from ..recipes.catalog import Kind, find_recipe
 _LIBRARIES = (
     "trainlib torch triton transformers accelerate diffusers datasets peft bitsandbytes numpy"
 )
-
-
-def _driver() -> str | None:
-    if not shutil.which("nvidia-smi"):
-        return None
-    answer = subprocess.getoutput("nvidia-smi --query-gpu=driver_version --format=csv,noheader")
-    return answer.strip().partition("\n")[0]  # or why it has none
+_DRIVER = "nvidia-smi --query-gpu=driver_version --format=csv,noheader"
 
 
 def _device(device: torch.device) -> str:
@@ -81,65 +76,49 @@ def _attention_kernels(device: torch.device, precision: str) -> tuple[bool, bool
     return can_use_flash_attention(layer), can_use_efficient_attention(layer)
 
 
-def _fast_paths(hardware: Hardware, printed: str) -> dict[str, tuple[bool, str]]:
-    """Whether each is on, and why if it is not. `printed` is what `Hardware` said."""
+def _fast_paths(hardware: Hardware) -> dict[str, tuple[bool, str]]:
+    """Whether each is on, and why if it is not."""
     device = hardware.device
     cpu = device.type == "cpu"
     cuda = device.type == "cuda"
-    modern = is_modern_gpu(device)
     bf16 = hardware.precision == "bf16"
+    tf32 = is_modern_gpu(device) and torch.get_float32_matmul_precision() != "highest"
     flash, efficient = _attention_kernels(device, hardware.precision) if cuda else (cpu, False)
-    lacking = "needs an Ampere or later GPU" if cuda else "needs CUDA"
-    unbuilt = "this build of torch has none for this GPU"
-    no_compiler = re.search("note: (compile.*)", printed)
-    no_bf16 = "this CPU has no bf16 instructions"
-    if cpu and torch.cpu._is_avx512_bf16_supported():
-        no_bf16 = "only where a preset's precision is native"
     return {
-        "bf16": (bf16, no_bf16 if cpu else lacking),
-        "fp16": (hardware.precision == "fp16", "bf16 takes its place" if cuda else lacking),
-        "TF32": (modern and torch.get_float32_matmul_precision() != "highest", lacking),
-        "fused AdamW": (True, ""),
-        "compile": (hardware.compile, no_compiler[1] if no_compiler and modern else lacking),
-        "CUDA graphs": (cuda, lacking),
+        "bf16": (bf16, "needs an Ampere or later GPU, or precision native on a CPU that has it"),
+        "fp16": (hardware.precision == "fp16", "only for a GPU without bf16"),
+        "TF32": (tf32, "needs an Ampere or later GPU"),
+        "compile": (hardware.compile, "needs an Ampere or later GPU, Triton and a C compiler"),
+        "CUDA graphs": (cuda, "needs CUDA"),
         "grouped experts": (
             cpu or (cuda and bf16 and has_grouped_kernel(device, torch.bfloat16)),
             "on a GPU, the kernel needs Linux, bf16 and a card such as an H100 or a B200",
         ),
         "8-bit optimizers": (
             (cpu or cuda) and bool(find_spec("bitsandbytes")),
-            "bitsandbytes is not installed" if cpu or cuda else "they do not run on mps",
+            "they need bitsandbytes, and CUDA or a CPU",
         ),
-        "flash attention": (flash, unbuilt if modern else lacking),
-        "memory-efficient attention": (efficient, unbuilt if cuda else lacking),
-        "allocator keeps freed memory": (
-            cuda or (cpu and "glibc" in platform.libc_ver()),
-            "the setting is for a CPU with glibc",
-        ),
+        "flash attention": (flash, "needs an Ampere or later GPU, and a build of torch for it"),
+        "memory-efficient attention": (efficient, "needs a GPU, and a build of torch for it"),
     }
 
 
 def describe_machine(device: str) -> dict[str, Any]:
     """The part of the report that is about the machine."""
-    with redirect_stdout(io.StringIO()) as printed:
-        hardware = Hardware.choose(TrainConfig(device=device, compile=True))
+    hardware = Hardware.choose(TrainConfig(device=device, compile=True))
     versions = {name: d.version for name in _LIBRARIES.split() for d in distributions(name=name)}
+    driver = shutil.which("nvidia-smi") and subprocess.getoutput(_DRIVER).strip().split("\n")[0]
     return {
         "device": _device(hardware.device),
-        "driver": _driver(),
+        "driver": driver,
         "cuda": torch.version.cuda,
         "system": platform.platform(),
         "versions": {"python": platform.python_version(), **versions},
         "precision": hardware.precision,
         "lesson_preset": default_preset(device),
-        "allocator_settings": {
-            name: value
-            for name, value in os.environ.items()
-            if re.search("^MALLOC_|_ALLOC_CONF$", name)
-        },
         "fast_paths": {
             name: {"on": on, "why_off": None if on else reason}
-            for name, (on, reason) in _fast_paths(hardware, printed.getvalue()).items()
+            for name, (on, reason) in _fast_paths(hardware).items()
         },
     }
 
@@ -174,7 +153,7 @@ def _trial_config(kind: Kind, preset: str, device: str, folder: Path) -> RecipeC
     sized = _brief_config(kind, "gpu" if cuda else "smoke", device, folder)
     wanted = kind.config_class.from_preset(preset, device=device, save_dir=sized.save_dir)
     values = {name: getattr(wanted, name) for name in TrainConfig.options()}
-    values |= dict.fromkeys([*LENGTH, *WARMUP, *FLOOR])
+    values |= dict.fromkeys(chain(*GROUPS))
     # The run evaluates and previews at step 0, and is stopped long before it would again.
     values |= dict.fromkeys(["total_steps", "eval_every", "preview_every", "save_every"], 1000)
     values.update(
@@ -263,7 +242,6 @@ def _until_stopped(
         "optimizer": training.config.optimizer,
         "compile": training.hardware.compile,
         "cuda_graphs": bool(replayer and replayer.recordings),
-        "gradient_checkpointing": config.gradient_checkpointing,
         "micro_batches": math.ceil(len(batch) / training.passes.size),
     }
 
@@ -304,21 +282,16 @@ def _compare(fast: Sequence[Row], plain: Sequence[Row], exact: bool) -> dict[str
     of_loss, of_movement, of_norm = (1e-4, 0.02, 0.01) if exact else (5e-3, 0.2, 0.1)
     ours = [row["batch_loss"] for row in fast]
     theirs = [row["batch_loss"] for row in plain]
-    norm = fast[0]["grad_norm"]
-    plain_norm = plain[0]["grad_norm"]
-    found = {
-        "losses": ours,
-        "plain_losses": theirs,
-        "grad_norm": norm,
-        "plain_grad_norm": plain_norm,
-    }
+    found = {"losses": ours, "plain_losses": theirs}
     steps = [row["step"] for row in fast]
-    if len(steps) != len(plain) or steps != sorted(set(steps)):
+    if steps != sorted(set(steps)):
         return found | {"problem": f"The run did not go on from its stop. Its steps were {steps}."}
-    if not (math.isfinite(sum(theirs)) and min(theirs) < theirs[0] and plain_norm > 0):
+    if not (math.isfinite(sum(theirs)) and min(theirs) < theirs[0]):
         return found | {"problem": "The plain fp32 loop's loss did not fall."}
     moved = np.maximum.accumulate(np.abs(np.subtract(theirs, theirs[0])))
     used = np.abs(np.subtract(ours, theirs)) / (of_loss * abs(theirs[0]) + of_movement * moved)
+    norm = fast[0]["grad_norm"]
+    plain_norm = plain[0]["grad_norm"]
     most = max(*used.tolist(), abs(norm / plain_norm - 1) / of_norm)
     at = (used > 1).argmax()
     problem = None
@@ -371,9 +344,6 @@ def _time_lesson(kind: Kind, config: RecipeConfig, seconds: float = 1.5) -> dict
     total = Schedule.from_config(config, len(batch.sampler)).total
     return {
         "preset": config.preset,
-        "parameters": sum(map(torch.numel, recipe.model.parameters())),
-        "precision": training.hardware.precision,
-        "updates": total,
         "updates_timed": timed,
         "rate": round(batch.examples.targets(batch.rows) / each, 1),
         "unit": f"{recipe.unit}/s",

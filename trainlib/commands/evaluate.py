@@ -16,7 +16,7 @@ from scipy import stats
 
 from .flags import CommandLine
 from .generate import json_line
-from .guard import Guard
+from .guard import Guard, home_of
 from ..core import evaluation
 from ..core.errors import UserError, notice, unknown
 from ..core.files import expanded, to_json, write_text
@@ -46,9 +46,7 @@ def _margins(
         parts = [evaluation.sums_over(objective, examples, hardware, g, size)[0] for g in groups]
         for n in range(count):
             sums = add_sums(parts[:n] + parts[n + 1 :])
-            measures = recipe.measure_again(
-                sums, examples, np.concatenate(groups[:n] + groups[n + 1 :])
-            )
+            measures = recipe.measure_again(sums, examples, np.setdiff1d(chosen, groups[n]))
             found.append({"val_loss": float(sums["loss"] / sums["count"]), **measures})
     scale = stats.t.ppf(0.975, count - 1) * math.sqrt((count - 1) * len(chosen) / len(examples))
     return {name: float(scale * np.std([one[name] for one in found])) for name in found[0]}
@@ -77,16 +75,16 @@ _READING = {
     "val_split": "the split to evaluate on; by default validation, or else test",
     "data_config": "the configuration of a data set that has several",
     "data_format": "text, json or csv, whatever the files' names say",
-    "encoding": "of text files, such as cp1252 or utf-16",
+    "encoding": "the encoding of text files, such as cp1252 or utf-16",
     "text_column": "the column of texts, questions, captions or transcripts",
     "target_column": "the column of answers",
     "audio_column": "the column of clips",
     "speaker_column": "the column of speakers",
     "image_column": "the column of pictures",
-    "caption_extension": "of the text file beside a picture",
+    "caption_extension": "the extension of the caption file beside each picture",
     "trigger_word": "the word that is added to each caption",
     "document_separator": "what stands between the documents of a plain text file",
-    "token_dtype": "of the ids in a .bin file",
+    "token_dtype": "the integer type of the token ids in a .bin file",
 }
 
 
@@ -96,8 +94,7 @@ def _recipe_to_judge(
     """The recipe with its weights, and their step if they have one."""
     if (run / "trainlib.json").exists():
         recipe = kind.load(run, checkpoint, device)
-        home = run.absolute().parent
-        if run.absolute().name == "export" and (home / "train_log.csv").exists():
+        if (home := home_of(run)) != run:
             recipe.of_run(home)
         elif not has_data:
             raise UserError(
@@ -167,9 +164,11 @@ def command(line: CommandLine) -> None:
         "RUN",
         data_path="data to evaluate on; by default the run's held-out examples",
         checkpoint="base, best, last or a step; by default the one that the run exports",
-        out="a .jsonl file for each input, target and prediction",
+        out="also write each input, target and prediction to this .jsonl file",
     )
-    group = line.add_argument_group("reading data_path, if not as in training")
+    group = line.add_argument_group(
+        "how to read --data_path, where it differs from the training data"
+    )
     for name, help in _READING.items():
         line.groups[name] = group
         line.add_flag(name, help)

@@ -4,8 +4,6 @@
 __all__ = ['exported', 'export', 'command']
 
 # %% ../../nbs/lib/commands/export.ipynb #38894398
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -27,10 +25,6 @@ _Dtype = Literal["fp32", "bf16", "fp16"] | None
 def _loaded(
     kind: Kind, run: Path, checkpoint: str | int | None, device: str, dtype: _Dtype
 ) -> Recipe[Any]:
-    if dtype and not kind.weight_files:
-        raise UserError(
-            f"A {kind.config_class.recipe} export keeps its own types. Leave dtype out."
-        )
     recipe = kind.load(run, checkpoint, device)
     if dtype == "fp16" and recipe.fp16_problem:
         raise UserError(f"{recipe.fp16_problem}. Use bf16.")
@@ -38,22 +32,15 @@ def _loaded(
     return recipe
 
 
-@contextmanager
-def _temporary(recipe: Recipe[Any]) -> Iterator[Path]:
-    with TemporaryDirectory() as scratch:
-        with explaining_disk_errors():
-            recipe.export(Path(scratch))
-        del recipe  # so that its memory is free for the model that is read back
-        yield Path(scratch)
-
-
-def exported(kind: Kind, run: Path, device: str) -> AbstractContextManager[Path]:
-    """An export of `run`, which may be a finished run, an unfinished one, or an export itself."""
+def exported(kind: Kind, run: Path, device: str, scratch: Path) -> Path:
+    """The export that `run` is or has. An unfinished run is exported into `scratch`."""
     if (run / "trainlib.json").exists():
-        return nullcontext(run)
+        return run
     if (run / "summary.json").exists() and (run / "export").exists():
-        return nullcontext(run / "export")
-    return _temporary(kind.load(run, device=device))
+        return run / "export"
+    with explaining_disk_errors():
+        kind.load(run, device=device).export(scratch)
+    return scratch
 
 
 def _measured(recipe: Recipe[Any], step: int) -> dict[str, Any]:
@@ -67,19 +54,20 @@ def _measured(recipe: Recipe[Any], step: int) -> dict[str, Any]:
 def _replace_export(kind: Kind, run: Path, step: int, device: str, dtype: _Dtype) -> None:
     as_stored = None
     if dtype:
-        with _temporary(_loaded(kind, run, step, device, dtype)) as trial:
+        with TemporaryDirectory() as trial:
+            _loaded(kind, run, step, device, dtype).export(Path(trial))
             as_stored = _measured(kind.load(trial, device=device).of_run(run), step)
         as_stored["stored as"] = dtype
     recipe = _loaded(kind, run, step, device, dtype)
     facts, of_the_run = read_summary(run)
     if facts.get("step") != step:
         facts = _measured(recipe, step)
-    with explaining_disk_errors():
-        write_export(recipe, recipe.config, as_stored or facts)
-        if of_the_run:
-            write_json(run / "summary.json", facts | of_the_run)
+    write_export(recipe, recipe.config, as_stored or facts)
+    if of_the_run:
+        write_json(run / "summary.json", facts | of_the_run)
 
 # %% ../../nbs/lib/commands/export.ipynb #4a3d7bb1
+@explaining_disk_errors()
 def export(
     run: str | Path,
     checkpoint: str | int | None = None,
@@ -97,21 +85,25 @@ def export(
     run = expanded(run)
     kind = recipe_of(run, recipe)
     dtype = coerce("dtype", dtype, _Dtype)
+    name = kind.config_class.recipe
+    if dtype and not kind.weight_files:
+        raise UserError(f"A {name} export keeps its own types. Leave dtype out.")
     replaces_export = checkpoint is not None or not gguf
     if replaces_export and (run / "trainlib.json").exists():
         raise UserError(f"{run} is already an export. Give its run, or ask for a gguf file.")
     if gguf:
         from trainlib.commands.gguf import refusal, write_gguf
 
-        with Guard([run], (), overwrite, kind).writing(expanded(gguf)) as draft:
-            if (name := kind.config_class.recipe) not in ("gpt", "chat"):
+        guard = Guard([run], (), overwrite, kind)
+        with guard.writing(expanded(gguf)) as draft, TemporaryDirectory() as scratch:
+            if name not in ("gpt", "chat"):
                 raise refusal(f"a {name} model")
+            source = Path(scratch)
             if checkpoint is None and not Checkpoints(run).present():
-                source = exported(kind, run, device)
+                source = exported(kind, run, device, source)
             else:
-                source = _temporary(_loaded(kind, run, checkpoint, device, dtype and "fp32"))
-            with source as folder:
-                write_gguf(folder, draft, dtype)
+                _loaded(kind, run, checkpoint, device, dtype and "fp32").export(source)
+            write_gguf(source, draft, dtype)
     if replaces_export:
         _replace_export(kind, run, chosen_step(run, checkpoint), device, dtype)
     return expanded(gguf or run / "export")
@@ -128,7 +120,7 @@ def command(line: CommandLine) -> None:
         export,
         "RUN",
         checkpoint="best, last or a step; by default the one that the run exports",
-        dtype="of the stored weights",
-        gguf="a file to write for llama.cpp and Ollama",
+        dtype="the type to store the weights in; bf16 and fp16 take half the space",
+        gguf="write this .gguf file, for llama.cpp and Ollama",
     )
     print(export(**line.values()))

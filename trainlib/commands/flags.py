@@ -13,11 +13,11 @@ from ..core.errors import UserError, unknown
 
 # %% ../../nbs/lib/commands/flags.ipynb #e3890444
 _HELPS = {
-    "run": "a run folder, finished or not, or an export",
-    "recipe": "FILE.py:CLASS, if the run is of a recipe of your own",
-    "config": "a YAML file of settings, or a run that has them; flags override it",
+    "run": "the folder that train wrote, finished or not, or its export/",
+    "recipe": "FILE.py:CLASS; needed only if you wrote the run's recipe yourself",
+    "config": "take the settings from a YAML file or a run; flags override them",
     "device": "auto, cpu, cuda, cuda:N or mps",
-    "overwrite": "replace a file that trainlib did not write; never data, a base or a run's files",
+    "overwrite": "let the output replace a file of yours, unless it is an input or part of a run",
 }
 
 

@@ -7,8 +7,8 @@ __all__ = ['gather', 'command']
 import glob
 import re
 import shlex
-from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import huggingface_hub
@@ -22,37 +22,31 @@ from ..core.pretrained import locate
 from ..recipes.catalog import Kind, find_recipe
 
 # %% ../../nbs/lib/commands/gather.ipynb #b21c3009
-_FOLDERS = (".", "additional_chat_templates", "unet", "vae", "scheduler")
-_DESCRIPTIONS = r".*\.(json|txt|jinja|model|spm|tiktoken)|(LICEN[CS]E|NOTICE).*"
+_FOLDERS = ("", "additional_chat_templates/", "unet/", "vae/", "scheduler/")
+_DESCRIPTIONS = r"([^/]*\.(json|txt|jinja|model|spm|tiktoken)|(LICEN[CS]E|NOTICE)[^/]*)"
 _USUAL = r"((diffusion_)?pytorch_)?model((\.safetensors)?-\d+-of-\d+)?"
-_WEIGHTS = (rf"{_USUAL}\.safetensors", rf"{_USUAL}\.bin", r".*\.safetensors")
+_WEIGHTS = (rf"{_USUAL}\.safetensors", rf"{_USUAL}\.bin", r"[^/]*\.safetensors")
 
 
-def _matching(pattern: str, files: Sequence[PurePosixPath]) -> list[str]:
-    return [str(file) for file in files if re.fullmatch(pattern, file.name)]
-
-
-def _wanted(listing: Sequence[str]) -> list[str]:
-    chosen = []
+def _wanted(listing: Sequence[str]) -> Iterator[str]:
     for folder in _FOLDERS:
-        files = [file for file in map(PurePosixPath, listing) if str(file.parent) == folder]
-        chosen += _matching(_DESCRIPTIONS, files)
-        if _matching(r"config\.json", files):
-            chosen += next(filter(None, (_matching(form, files) for form in _WEIGHTS)), [])
-    return chosen
+        yield from filter(re.compile(folder + _DESCRIPTIONS).fullmatch, listing)
+        for form in _WEIGHTS if f"{folder}config.json" in listing else ():
+            if weights := list(filter(re.compile(folder + form).fullmatch, listing)):
+                yield from weights
+                break
 
 # %% ../../nbs/lib/commands/gather.ipynb #a5a7136e
 _FILES = (".json", ".safetensors", ".pt", ".pt2", ".pth")  # never a name on the Hub
 
 
 def _download(name: str, folder: Path) -> None:
-    files = _wanted(huggingface_hub.list_repo_files(name))
-    if not files:
+    patterns = list(map(glob.escape, _wanted(huggingface_hub.list_repo_files(name))))
+    if not patterns:
         raise UserError("it holds no model or tokenizer in a form that the recipes load")
     before = constants.HF_HUB_DISABLE_SYMLINKS
     constants.HF_HUB_DISABLE_SYMLINKS = True
     try:
-        patterns = list(map(glob.escape, files))
         huggingface_hub.snapshot_download(name, cache_dir=folder, allow_patterns=patterns)
     finally:
         constants.HF_HUB_DISABLE_SYMLINKS = before
@@ -98,15 +92,17 @@ def gather(
 
 
 def command(line: CommandLine) -> None:
-    """Download the models that `train` would load with the same flags.
+    """Download the models that train would load, for a server with no network.
 
-    With no preset, it gets those of both cpu and gpu.
+    Give it the flags of train. With no preset, it gets those of both cpu and gpu.
 
     examples:
       trainlib gather RECIPE models
       trainlib gather RECIPE models --preset gpu --base_model owner/name
     """
-    values = recipe_values(line, gather, "RECIPE FOLDER", folder="to fill, and copy to the server")
+    values = recipe_values(
+        line, gather, "RECIPE FOLDER", folder="where to download them; copy it to the server"
+    )
     if gather(**values):
         line.words.remove(values["folder"])
         say(

@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from .flags import CommandLine
 from .guard import Guard, is_stream
-from .model import Model, load, make_folder, model_values, numbered_file
+from .model import Model, model_values
 from ..core.config import coerce
 from ..core.errors import UserError, notice, printable
 from ..core.files import checksum, expanded, fingerprint, read_json_as, write_text
@@ -107,12 +107,9 @@ class _Job:
 
     def results(self, wanted: Sequence[int]) -> Iterator[dict[int, str]]:
         """The results of the `wanted` prompts by their numbers, a batch at a time."""
+        _ = self.model.opened  # here, so that a damaged export is not blamed on a prompt
         size = 1 if isinstance(self.options, FileOptions) else 128
-        total = len(self.prompts)
-        pause = 0.5 if sys.stderr.isatty() else 10
-        with tqdm(
-            total=total, initial=total - len(wanted), unit=" prompts", mininterval=pause
-        ) as bar:
+        with tqdm(total=len(wanted), unit=" prompts", mininterval=3) as bar:
             for start in range(0, len(wanted), size):
                 for some in self.batch(wanted[start : start + size]):
                     bar.update(len(some))
@@ -150,11 +147,12 @@ class _Job:
             write_text(out.resolve(), "".join(f"{lines[n]}\n" for n in sorted(lines)))
 
     def to_folder(self, out: Path) -> None:
-        make_folder(out, self.guard)
+        self.guard.make_folder(out)
         hidden = out / ".prompts.json"
         numbers = {file: int(file.name[:6]) - 1 for file in out.glob("[0-9]" * 6 + "[._]*")}
         done = {file: n for file, n in numbers.items() if 0 <= n < len(self.prompts)}
         if self.guard.overwrite:
+            _ = self.model.opened  # nothing is deleted for a model that does not load
             for file in done:
                 self.guard.check(file)
             while done:
@@ -165,25 +163,25 @@ class _Job:
         for some in self.results(wanted):
             if not isinstance(self.options, FileOptions):  # which has written its own file
                 for n, text in some.items():
-                    write_text(numbered_file(out, n, ".txt"), text + "\n")
+                    write_text(out / f"{n + 1:06d}.txt", text + "\n")
 
-    def write(self, out: Path) -> None:
-        if isinstance(self.options, FileOptions) or out.is_dir():
-            self.to_folder(out)
-        elif is_stream(out):
-            self.to_stream(out)
+    def run(self, out: str | Path | None) -> str:
+        """The results, or a message about where they are."""
+        if isinstance(self.options, FileOptions):
+            out = out or Path(self.options.default_out).stem
+        if not out:
+            batches = self.lines(range(len(self.prompts)))
+            return "\n".join(line for some in batches for line in some.values())
+        place = expanded(out)
+        if isinstance(self.options, FileOptions) or place.is_dir():
+            self.to_folder(place)
+        elif is_stream(place):
+            self.to_stream(place)
         else:
-            self.to_file(out)
+            self.to_file(place)
+        return f"Wrote {len(self.prompts):,} results to {out}."
 
 # %% ../../nbs/lib/commands/generate.ipynb #7739a598
-def _read_prompts(model: Model, file: Path, encoding: str, column: str | None) -> list[Record]:
-    config = model.kind.stored_config(model.export)
-    files = Files((file,), Reading(encoding, class_names=config.class_names), file.parent)
-    if not (found := model.kind.prompts(config, files, column)):
-        raise UserError(f"{file} has no prompts. Write one on each line.")
-    return found
-
-
 def generate(
     run: str | Path,
     prompt: str = "",
@@ -204,7 +202,7 @@ def generate(
     `overwrite` lets `out` replace a file that trainlib did not write, as in the other commands.
     """
     count = coerce("count", count, PositiveInt)
-    model = load(run, options.get("device", "auto"), recipe)
+    model = Model(run, options.get("device", "auto"), recipe)
     if makes_files := issubclass(model.kind.options_class, FileOptions):
         options["out"] = out
     if hasattr(model.kind.options_class, "count"):  # the recipe makes them in one go
@@ -215,16 +213,11 @@ def generate(
         if prompt or count > 1:
             raise UserError("Give either a file of prompts, or one prompt and its count.")
         file = existing(prompts)
-        records = _read_prompts(model, file, encoding, text_column)
-        job = _Job(model, records, chosen, model.guard(chosen, overwrite, file))
-        if isinstance(chosen, FileOptions):
-            out = out or Path(chosen.default_out).stem
-        if not out:
-            return "\n".join(
-                line for some in job.lines(range(len(records))) for line in some.values()
-            )
-        job.write(expanded(out))
-        return f"Wrote {len(records):,} results to {out}."
+        config = model.kind.stored_config(model.run)
+        files = Files((file,), Reading(encoding, class_names=config.class_names), file.parent)
+        if not (records := model.kind.prompts(config, files, text_column)):
+            raise UserError(f"{file} has no prompts. Write one on each line.")
+        return _Job(model, records, chosen, model.guard(chosen, overwrite, file)).run(out)
     if makes_files and count == 1:
         return model.generate(prompt, overwrite=overwrite, **options)
     guard = model.guard(chosen, overwrite)
@@ -246,11 +239,11 @@ def command(line: CommandLine) -> None:
         generate,
         "RUN",
         prompt="the text to continue, answer, say or draw",
-        count="how many results to make for it",
-        prompts="a file with a prompt on each line, or rows with a column of them",
-        text_column="that column; by default prompt or text",
-        encoding="of that file",
-        out="a file to write; for several pictures or clips from --prompts, a folder",
+        count="how many results to make for that prompt",
+        prompts="a text file with a prompt on each line, or a table of prompts",
+        text_column="the table's column of prompts; by default prompt or text",
+        encoding="the encoding of the file of prompts",
+        out="a file for the result; with --prompts, a folder if they are pictures or clips",
     )
     values = model_values(line)
     with redirect_stdout(sys.stderr):  # notices must not mix with the result

@@ -90,15 +90,7 @@ def _type_of(token: AddedToken) -> gguf.TokenType:
     return gguf.TokenType.USER_DEFINED
 
 # %% ../../nbs/lib/commands/gguf.ipynb #87d6996e
-_KEYS = gguf.Keys.Tokenizer
-_STOP_KEYS = (
-    _KEYS.EOS_ID,
-    _KEYS.EOT_ID,
-    _KEYS.EOM_ID,
-    _KEYS.FIM_PAD_ID,
-    _KEYS.FIM_SEP_ID,
-    _KEYS.FIM_REP_ID,
-)
+_STOP_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_sep", "fim_rep")
 
 
 def _add_ends(writer: gguf.GGUFWriter, tokenizer: Tokenizer, stops: list[int]) -> None:
@@ -107,7 +99,7 @@ def _add_ends(writer: gguf.GGUFWriter, tokenizer: Tokenizer, stops: list[int]) -
     if left_over := tokenizer.convert_ids_to_tokens(stops[len(_STOP_KEYS) :]):
         raise _cannot_hold(f"there is room for {len(_STOP_KEYS)} stop tokens, and not {left_over}")
     for key, stop in zip(_STOP_KEYS, stops, strict=False):
-        writer.add_uint32(key, stop)
+        writer.add_uint32(f"tokenizer.ggml.{key}_token_id", stop)
     ids = tokenizer.encode("a")
     place = ids.index(tokenizer.encode("a", add_special_tokens=False)[0])
     before = ids[:place]
@@ -115,8 +107,8 @@ def _add_ends(writer: gguf.GGUFWriter, tokenizer: Tokenizer, stops: list[int]) -
     if len(before) > 1 or after not in ([], stops[:1]):
         added = tokenizer.convert_ids_to_tokens(before + after)
         raise _cannot_hold(f"its tokenizer adds {added} to every text")
-    starts = (*before, tokenizer.bos_token_id, stops[0])
-    writer.add_bos_token_id(next(start for start in starts if start is not None))
+    start = before[0] if before else tokenizer.bos_token_id
+    writer.add_bos_token_id(stops[0] if start is None else start)
     writer.add_add_bos_token(bool(before))
     writer.add_add_eos_token(bool(after))
 

@@ -37,8 +37,7 @@ def copy_lessons(folder: str | Path) -> None:
     """Add what `folder` lacks of the course."""
     root = sample_path("").parent
     folder = expanded(folder)
-    if folder.is_file():
-        raise UserError(f"{folder} is a file. Give a folder, new or existing.")
+    Guard().make_folder(folder)
     for file in sorted(file for pattern in _PATTERNS for file in root.glob(pattern)):
         name = file.relative_to(root)
         if any(part == "runs" or part.startswith(".") for part in name.parts):
@@ -59,11 +58,16 @@ def copy_command(line: CommandLine) -> None:
     example:
       trainlib lessons course
     """
-    line.add_function(copy_lessons, "FOLDER", folder="new or existing")
+    line.add_function(copy_lessons, "FOLDER", folder="where to put them; it need not exist yet")
     copy_lessons(**line.values())
 
 # %% ../../nbs/lib/commands/lessons.ipynb #731dd1dc
-def _check(lesson: Path, parameters: dict[str, Any]) -> None:
+def run_lesson(
+    lesson: str | Path, out: str | Path, parameters: dict[str, Any], overwrite: bool = False
+) -> None:
+    """Execute `lesson` into the notebook `out`, with this Python, printing what it prints."""
+    lesson = existing(lesson)
+    out = expanded(out)
     try:
         known = papermill.inspect_notebook(lesson)
     except Exception:  # it raises whatever its first look at the contents does
@@ -72,15 +76,6 @@ def _check(lesson: Path, parameters: dict[str, Any]) -> None:
         raise UserError(f"{lesson} has no cell tagged `parameters`, so it cannot take any.")
     for name in parameters.keys() - known:
         raise unknown("parameter", name, known)
-
-
-def run_lesson(
-    lesson: str | Path, out: str | Path, parameters: dict[str, Any], overwrite: bool = False
-) -> None:
-    """Execute `lesson` into the notebook `out`, with this Python, printing what it prints."""
-    lesson = existing(lesson)
-    out = expanded(out)
-    _check(lesson, parameters)
     # papermill writes as it goes, and a job that was killed must be able to start again.
     is_a_log = out.is_file() and b'\n  "papermill": {' in out.read_bytes()
     Guard(reads=[lesson], overwrite=is_a_log or overwrite).check(out)
@@ -125,7 +120,7 @@ def run_lesson(
 
 
 def run_command(line: CommandLine) -> None:
-    """Run a lesson through papermill, saving a checkpoint if it is stopped.
+    """Run a lesson's notebook as a batch job. If stopped, it saves a checkpoint first.
 
     examples:
       trainlib run nbs/02_moe_gpt.ipynb out.ipynb -p data_path my.txt -p epochs 3
@@ -137,17 +132,20 @@ def run_command(line: CommandLine) -> None:
         nargs=2,
         action="append",
         metavar=("NAME", "VALUE"),
-        help="one of the lesson's parameters",
+        help="set one of the lesson's parameters; may be repeated",
     )
     line.add_argument(
         "-f",
         "--parameters_file",
         action="append",
         metavar="FILE",
-        help="a YAML file of them; -p overrides it",
+        help="take the parameters from a YAML file; -p overrides it",
     )
     line.add_function(
-        run_lesson, "LESSON OUT", lesson="the notebook to run", out="its copy, with the outputs"
+        run_lesson,
+        "LESSON OUT",
+        lesson="the notebook to run",
+        out="the notebook to write: a copy with the outputs",
     )
     values = line.values()
     parameters: dict[str, Any] = {}

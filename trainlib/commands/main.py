@@ -19,39 +19,37 @@ _COMMANDS = {
     "lessons": ("lessons:copy_command", "copy the lessons and the manual into a folder"),
     "check": ("check:command", "see whether each recipe trains here, and how fast"),
     "preview": ("preview:command", "show what train would make of your data"),
-    "train": ("train:command", "train a recipe, or continue its run"),
+    "train": ("train:command", "train a model, or continue a stopped run"),
     "generate": ("generate:command", "make text, speech or pictures with a trained model"),
     "chat": ("model:chat_command", "talk to a chat model"),
     "eval": ("evaluate:command", "measure a model on held-out data"),
-    "compare": ("compare:command", "set runs side by side"),
+    "compare": ("compare:command", "show the settings and measures of runs side by side"),
     "export": ("export:command", "export another checkpoint, smaller weights or a GGUF file"),
-    "run": ("lessons:run_command", "run a lesson as a job"),
+    "run": ("lessons:run_command", "run a lesson's notebook as a batch job"),
     "gather": ("gather:command", "download a recipe's models for an offline server"),
     "transcribe": ("transcribe:command", "turn recordings into clips with transcripts"),
 }
-
-
-def _dispatch(words: Sequence[str]) -> int:
-    parser = ArgumentParser(
-        "trainlib",
-        description="Train and use the models of the course.",
-        epilog="`trainlib COMMAND --help` has examples and flags.",
-    )
-    parser.add_argument("--version", action="version", version=f"trainlib {version('trainlib')}")
-    listing = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, (home, summary) in _COMMANDS.items():
-        listing.add_parser(name, help=summary).set_defaults(home=home)
-    command = resolve_name(f"trainlib.commands.{parser.parse_args(words[:1]).home}")
-    return command(CommandLine(words, command.__doc__)) or 0
 
 # %% ../../nbs/lib/commands/main.ipynb #9008be21
 def main(argv: Sequence[str] | None = None) -> int:
     """The `trainlib` command. Returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected one is not UTF-8
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    parser = ArgumentParser(
+        "trainlib",
+        description="Train and use models of text, speech and pictures.",
+        epilog="`trainlib COMMAND --help` has examples and flags. For a first trial, run "
+        "`trainlib train gpt --preset smoke`.",
+    )
+    parser.add_argument("--version", action="version", version=f"trainlib {version('trainlib')}")
+    listing = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (home, summary) in _COMMANDS.items():
+        listing.add_parser(name, help=summary).set_defaults(home=home)
+    words = sys.argv[1:] if argv is None else argv
+    command = resolve_name(f"trainlib.commands.{parser.parse_args(words[:1]).home}")
     try:
         with explaining_disk_errors():
-            return _dispatch(sys.argv[1:] if argv is None else argv)
+            return command(CommandLine(words, command.__doc__)) or 0
     except UserError as error:
         print(printable(f"error: {error}"), file=sys.stderr)
         return 1 if isinstance(error, Diverged) else 2

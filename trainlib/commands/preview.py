@@ -76,9 +76,8 @@ def _lines(
     yield ""
     if about := "about " if totals["sampled"] else "":
         yield (
-            "The data is large, so this is a sample of "
-            f"{100 * survey.train / totals['train']:.2g}% of it. Totals are estimates, and the "
-            "rest is of the sample alone."
+            f"The data is large, so this is a sample of {survey.train:,} {survey.unit}. Totals "
+            "are estimates, and the rest is of the sample alone."
         )
     yield "Training: {0}{train:,} {1}. Held out: {0}{held_out:,}.".format(
         about, survey.unit, **totals
@@ -101,11 +100,8 @@ def _lines(
             "  Of a Hub data set, a preview downloads only the first shard of each split. These "
             "counts are of the files above."
         )
-    epochs = float(f"{totals['epochs']:.3g}")
-    yield (
-        f"The run: {about}{totals['updates']:,} updates, batch size {config.examples_per_update}, "
-        f"{about}{epochs:,g} epochs."
-    )
+    length = "The run: {0}{updates:,} updates, batch size {1}, {0}{epochs:,.4g} epochs."
+    yield length.format(about, config.examples_per_update, **totals)
 
 # %% ../../nbs/lib/commands/preview.ipynb #129279d9
 def _marked(example: Stretches) -> str:
@@ -152,8 +148,7 @@ def preview(
         settings = reconcile(settings, Path(settings.save_dir), resuming=False)
     folder = expanded(out or mkdtemp(prefix="trainlib-preview-"))
     guard = Guard(reads=list(settings.local_paths().values()) if out else [], overwrite=overwrite)
-    guard.protect(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+    guard.make_folder(folder)
     with guard.filling(folder) as drafts, TemporaryDirectory() as run:
         settings = replace(
             settings,
@@ -175,7 +170,9 @@ def preview(
 
 
 def command(line: CommandLine) -> None:
-    """Show what `train` would do with the same flags. Trains nothing, writes no run.
+    """Show the examples that train would make of your data, given the same flags.
+
+    It trains nothing and writes no run.
 
     examples:
       trainlib preview RECIPE --data_path my_data

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .flags import CommandLine, as_typed
-from ..core.config import FLOOR, LENGTH, WARMUP
+from ..core.config import GROUPS
 from ..core.errors import UserError, say
 from ..data.files import existing, load_yaml, open_text
 from ..recipes.catalog import Kind, find_recipe, recipe_names
@@ -66,7 +66,7 @@ def configured(kind: Kind, /, config: str | Path | None = None, **fields: Any) -
     stored = _stored(kind, existing(config)) if config else {}
     stored.pop("teach", None)  # only a lesson has it
     given = {name: value for name, value in fields.items() if value is not None}
-    for group in (LENGTH, WARMUP, FLOOR):
+    for group in GROUPS:
         if given.keys() & group:
             stored |= dict.fromkeys(group)
     return kind.config_class.from_preset(**fields | stored | given)
@@ -100,10 +100,10 @@ _GROUPS = {
     "saving and reporting": """save_every save_minutes save_each_epoch keep_last export_weights
         overwrite progress trackers run_name""",
 }
-_KEY = """\
-In brackets is what the presets set on the sample data; some adapt to your own.
-A flag marked * may change when a run continues. Any flag may be spelt with -
-in place of _."""
+_KEY = """
+
+Brackets hold the defaults, by preset; some of them adapt to your data.
+A flag marked * may change when a run continues. Type - for _ if you prefer."""
 
 
 def _by_preset(name: str, configs: "Sequence[RecipeConfig]") -> str:
@@ -132,7 +132,6 @@ def _add_settings(line: CommandLine, kind: "type[RecipeConfig]") -> None:
                 line.add_flag(name, help, item.type, default)
     for name in kind.redirects:  # so that the config can say what to do instead
         line.add_flag(name, SUPPRESS, bool)
-    line.epilog = _KEY
 
 
 def recipe_values(
@@ -143,16 +142,19 @@ def recipe_values(
     if line.words and (name := line.words[0]) not in ("-h", "--help"):
         kind = find_recipe(name)
         _add_settings(line, kind.config_class)
-        line.description = str(line.description).replace("RECIPE", name)
+        line.description = str(line.description).replace("RECIPE", name) + _KEY
         helps["recipe"] = kind.__doc__ or name
     else:
-        helps["recipe"] = f"{', '.join(recipe_names())} or FILE.py:CLASS; name it to see its flags"
+        helps["recipe"] = (
+            f"the kind of model: {', '.join(recipe_names())}, or your own FILE.py:CLASS. "
+            "Put it before --help to see its flags"
+        )
     line.add_function(function, usage, **helps)
     return line.values() | {"recipe": kind}
 
 
 def command(line: CommandLine) -> None:
-    """Train a recipe. After a stop, the same command continues the run.
+    """Train a model. After a stop, the same command continues the run.
 
     examples:
       trainlib train RECIPE --preset smoke        # a short trial on sample data

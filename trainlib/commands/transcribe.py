@@ -19,15 +19,17 @@ def command(line: CommandLine) -> None:
       trainlib transcribe interview.wav --out my_voice
       trainlib train voice --data_path my_voice
     """
-    line.add_argument("--out", required=True, metavar="FOLDER", help="for clips and metadata.csv")
+    line.add_argument(
+        "--out", required=True, metavar="FOLDER", help="where to put the clips and metadata.csv"
+    )
     line.add_function(
         transcribe,
         "RECORDINGS --out FOLDER",
         recordings="a sound file, or a folder of them",
         model="a Whisper model's name or folder",
-        language="of the speech, as a code",
-        speaker="the name to give the speaker",
-        max_seconds="the longest clip",
+        language="the language that is spoken, as a code such as en or de",
+        speaker="the speaker's name in metadata.csv",
+        max_seconds="the most seconds in one clip, from 2 to 30",
         progress="show progress bars",
     )
     values = line.values()
