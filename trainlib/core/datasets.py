@@ -271,7 +271,9 @@ def _begin(sets: Sequence[Examples], positions: Mapping[int, int]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     torch.set_num_threads(1)
-    Items.on_gpu = False  # or they would not be served here
+    for examples in sets:
+        if isinstance(examples, Items):
+            examples.on_gpu = False  # or it would not be served here
     _sets[:] = sets
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

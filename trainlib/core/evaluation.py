@@ -120,11 +120,13 @@ def sums_over(
     parts = []
     judged: Judged = {}
     for piece, batch in zip(pieces, load_batches(examples, pieces, hardware.device), strict=True):
-        has_metrics = isinstance(task, Supervised) and task.metric_functions
-        with task.keeping_answers() if has_metrics else nullcontext([]) as answers:
+        if isinstance(task, Supervised) and task.metric_functions:
+            with task.keeping_answers() as answers:
+                _, sums = objective(batch)
+            for answer in answers:
+                judged |= _by_example(piece, *answer)
+        else:
             _, sums = objective(batch)
-        for answer in answers:
-            judged |= _by_example(piece, *answer)
         parts.append(read(sums | count_terms(task, [batch]), hardware))
     return add_sums(parts) | {"count": torch.tensor(count).double()}, judged
 

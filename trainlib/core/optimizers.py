@@ -277,8 +277,9 @@ class Updater:
     def follow(self) -> None:
         """Count an update, and let the slow copies follow it."""
         self.applied += 1
-        for follower in filter(None, (self.snoo, self.ema)):
-            follower.update(self.applied)
+        for follower in (self.snoo, self.ema):
+            if follower:
+                follower.update(self.applied)
 
     @contextmanager
     def fusing(self) -> Iterator[None]:

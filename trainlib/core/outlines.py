@@ -38,7 +38,7 @@ _FOLDER = re.compile(r'"([^"\\]|\\\\){0,999}(/|\\\\)(?=[^"/\\]+\.\w{1,8}")')  # 
 
 def _is_table(value: object) -> bool:
     """`cache_files` marks a set of `datasets`, and `to_numpy` a table of pandas or the like."""
-    kinds = Tensor | np.ndarray | list | tuple | dict | UserDict
+    kinds = Tensor, np.ndarray, list, tuple, dict, UserDict
     return isinstance(value, kinds) or hasattr(value, "cache_files") or hasattr(value, "to_numpy")
 
 
