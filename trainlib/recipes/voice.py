@@ -10,12 +10,13 @@ import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib import import_module
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
+from matplotlib.image import imsave
 from pydantic import NonNegativeInt, PositiveInt
 from safetensors.torch import load_file
 from torch import Tensor
@@ -49,6 +50,7 @@ from trainlib.families.speech.audio import (
     read_speech,
     write_audio,
 )
+from ..families.speech.english import word_table
 from ..families.speech.pronouncer import PHONEMES, SILENCE, Lexicon, Pronouncer
 from trainlib.families.speech.recordings import (
     ClipConfig,
@@ -148,15 +150,11 @@ def _record(folder: Path | None) -> dict[str, Any]:
     return read_json(folder / "voice.json") if folder else {}
 
 
-def _language(config: VoiceConfig, base: dict[str, Any]) -> str:
+def _inherited(config: VoiceConfig, folder: Path | None) -> dict[str, Any]:
+    """The language, with the record in `folder` if its symbols and pronunciations are kept."""
+    base = _record(folder)
     language = (config.language or base.get("language", "en")).lower()
-    return re.sub("^(en([-_].*)?|eng|english)$", "en", language)
-
-
-def _inherited(config: VoiceConfig) -> dict[str, Any]:
-    """The language, with the base's record if its symbols and pronunciations are kept."""
-    base = _record(config.base_export())
-    language = _language(config, base)
+    language = re.sub("^(en([-_].*)?|eng|english)$", "en", language)
     is_kept = base.get("language") == language and not config.from_config
     return base if is_kept else {"language": language}
 
@@ -164,10 +162,10 @@ def _inherited(config: VoiceConfig) -> dict[str, Any]:
 def _pronouncer(config: VoiceConfig, parts: Parts, base: dict[str, Any]) -> Pronouncer:
     lexicon = Lexicon(_DICTIONARY) if base["language"] == "en" else None
     pronouncer = Pronouncer([SILENCE, *PHONEMES], lexicon, base.get("pronunciations", {}))
-    clips = [*parts.train, *parts.held]
+    clips = chain(parts.train, parts.held)
     words = [word.lower() for clip in clips for word in pronouncer.words(clip.text)]
     if not lexicon:
-        letters = sorted(letter for letter in set("".join(words)) if not letter.isnumeric())
+        letters = sorted(set(filterfalse(str.isnumeric, "".join(words))))
         symbols = dict.fromkeys([*base.get("symbols", [SILENCE]), *letters])
         pronouncer = replace(pronouncer, symbols=list(symbols))
     if config.pronunciations:
@@ -175,7 +173,7 @@ def _pronouncer(config: VoiceConfig, parts: Parts, base: dict[str, Any]) -> Pron
             existing(config.pronunciations), Reading(config.encoding)
         ):
             try:
-                if line.strip() and not line.lstrip().startswith("#"):
+                if not re.match(r"\s*(#|$)", line):
                     pronouncer = pronouncer.taught(line)
             except UserError as error:
                 raise UserError(f"{config.pronunciations}, line {number}: {error}") from None
@@ -189,7 +187,7 @@ def _pronouncer(config: VoiceConfig, parts: Parts, base: dict[str, Any]) -> Pron
     return pronouncer
 
 # %% ../../nbs/lib/recipes/voice.ipynb #3b09b04a
-_NEAREST = {"ZH": "SH", "OY": "AO", "UH": "UW", "AW": "AA", "CH": "SH", "JH": "D", "TH": "F"}
+_NEAREST = word_table("ZH SH, OY AO, UH UW, AW AA, CH SH, JH D, TH F")
 
 
 def _scales(frames: Tensor) -> Tensor:
@@ -268,7 +266,7 @@ class VoiceRecipe(ClipReader, Recipe[VoiceConfig]):
     unit = "frames"
     config_class = VoiceConfig
     options_class = VoiceOptions
-    _held_out: Aligned | None = None
+    _held_out: Aligned
     description = (
         "A text-to-speech model that predicts each phoneme's duration, pitch and energy, and then "
         'the frames of a source-filter vocoder. `python speak.py "Good morning." out.wav` reads a '
@@ -312,9 +310,8 @@ class VoiceRecipe(ClipReader, Recipe[VoiceConfig]):
         rows, files = listed(config, files)
         if not (config.data_path or files.held):
             own = Path(config.save_dir, "assets")  # a run needs its base only at the start
-            language = _language(
-                config, _record(own if (own / "voice.json").exists() else config.base_export())
-            )
+            folder = own if (own / "voice.json").exists() else config.base_export()
+            language = _inherited(config, folder)["language"]
             rows = [row for row in rows if isinstance(row, Recording) and row.speaker == language]
             if not rows:
                 raise UserError(
@@ -341,7 +338,7 @@ class VoiceRecipe(ClipReader, Recipe[VoiceConfig]):
         folder = config.base_export()
         names = ("embed_dim", "encoder_layers", "decoder_layers")
         sizes = config.sizes(names, _record(folder).get("shape", {}))
-        base = _inherited(config)
+        base = _inherited(config, folder)
         pronouncer = _pronouncer(config, parts, base)
         symbols = pronouncer.symbols
         speakers = _read_some(parts.train, pronouncer, config)
@@ -389,25 +386,23 @@ class VoiceRecipe(ClipReader, Recipe[VoiceConfig]):
             load_weights(weights_of(self.model), weights, folder)
 
     def examples(self, records: Records, training: bool) -> Aligned:
-        try:
-            examples = Aligned(records, self.voice, self.assets, self.config)
-        except UserError as error:
-            if training or records.files.held:
-                raise
-            raise UserError(f"Nothing is left to hold out. {error} Raise val_share.") from None
+        examples = Aligned(records, self.voice, self.assets, self.config)
         if not training:
             self._held_out = examples
         return examples
 
     @classmethod
     def show(cls, config: VoiceConfig, parts: Parts, media: Path) -> Survey:
-        pronouncer = _pronouncer(config, parts, _inherited(config))
+        pronouncer = _pronouncer(config, parts, _inherited(config, config.base_export()))
         found = sayable(parts.train, parts.train, pronouncer)
         train, samples = zip(*((clip, len(wave)) for clip, wave, _ in found), strict=True)
         speakers = {clip.target for clip in train} if parts.train.files.share == 1 else ()
         frames = np.array(samples) // MEL_HOP + 1
         first = [train[row] for row in first_three(frame_buckets(frames), config)]
-        sounds = [map(pronouncer.sounds, pronouncer.words(clip.text)) for clip in first]
+        shown = []
+        for clip in first:
+            sounds = (" ".join(pronouncer.sounds(word)) for word in pronouncer.words(clip.text))
+            shown.append([(f"{clip.text}\n{' | '.join(sounds)}", False)])
         return Survey(
             len(train),
             sum(1 for _ in sayable(parts.held, parts.held, pronouncer, speakers)),
@@ -416,10 +411,7 @@ class VoiceRecipe(ClipReader, Recipe[VoiceConfig]):
                 "seconds": frames * MEL_HOP / MEL_RATE,
                 "characters": [len(clip.text) for clip in train],
             },
-            [
-                [(f"{clip.text}\n{' | '.join(map(' '.join, words))}", False)]
-                for clip, words in zip(first, sounds, strict=True)
-            ],
+            shown,
             media=list(write_examples((padded_wave(clip.file) for clip in first), media)),
             notes=[
                 speakers_note(parts.train),
@@ -462,15 +454,11 @@ class VoiceRecipe(ClipReader, Recipe[VoiceConfig]):
             yield row
 
     def preview(self, stem: Path) -> list[Path]:
-        held_out = self._held_out
-        assert held_out, "the run has read its data"
+        longest = int(self._held_out.lengths.argmax())
         with torch.autocast(self.model.head.weight.device.type, enabled=False):
-            wave = self._say(held_out, int(held_out.lengths.argmax()), self.config.preview_prompt)
-        figure = Figure(figsize=(7, 1.8), dpi=80, layout="constrained")
-        axes = figure.subplots()
-        axes.pcolorfast(log_mel(wave).T.numpy(), cmap="magma")
-        axes.set(title=stem.name, xlabel="hundredths of a second", ylabel="mel band")
-        figure.savefig(picture := stem.with_suffix(".png"))
+            wave = self._say(self._held_out, longest, self.config.preview_prompt)
+        picture = stem.with_suffix(".png")
+        imsave(picture, log_mel(wave).T.numpy(), cmap="magma", origin="lower")
         write_audio(sound := stem.with_suffix(".wav"), wave)
         return [picture, sound]
 

@@ -7,16 +7,16 @@ __all__ = ['cepstra', 'viterbi', 'Aligner', 'padded_wave', 'sayable', 'frame_buc
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ...core.errors import UserError
 from ...core.files import cached, fingerprint, read_json, write_json
@@ -41,46 +41,29 @@ def cepstra(frames: Tensor) -> Tensor:
     return torch.cat([shapes, torch.gradient(shapes, dim=0)[0]], 1)
 
 
-def viterbi(scores: NDArray[np.float32], pauses: Sequence[int] = ()) -> Tensor:
+def viterbi(scores: NDArray[np.float32], pauses: ArrayLike = ()) -> Tensor:
     """The best path through scores (frames, states), from the first state to the last.
 
-    It may jump over the three states that begin at each of `pauses`.
+    It may jump over the three states that begin at each of `pauses`, and pays to enter them.
     """
-    frames, states = scores.shape
-    starts = np.array(pauses, dtype=int)
-    step_cost = np.zeros(states)
-    step_cost[starts] = _PAUSE_COST
-    jump_cost = np.full(states, np.inf)
-    jump_cost[starts + _STATES] = 0
-    far = _STATES + 1
-    best = np.full((frames, far + states), -np.inf)  # with room to look back from the first state
-    best[0, far] = scores[0, 0]
-    for frame in range(1, frames):
-        last = best[frame - 1]
-        moved = np.maximum(last[far - 1 : -1] - step_cost, last[:-far] - jump_cost)
-        best[frame, far:] = np.maximum(last[far:], moved) + scores[frame]
-    path = [states - 1]
-    for last in best[-2::-1]:
+    states = np.arange(scores.shape[1])
+    jumps = np.isin(states - _STATES, pauses) * (_STATES + 1)
+    sources = np.stack([states, states - 1, states - jumps]).clip(0)  # to stay, step or jump
+    costs = np.outer([0, _PAUSE_COST, 0], np.isin(states, pauses))
+    best = np.where(states, -np.inf, scores[0])
+    totals = []  # for each frame, of each way into each state
+    for row in scores[1:]:
+        totals.append(best[sources] - costs)
+        best = totals[-1].max(0) + row
+    path = [states[-1]]
+    for ways in reversed(totals):
         state = path[-1]
-        stay = last[far + state]
-        step = last[far + state - 1] - step_cost[state]
-        jump = last[state] - jump_cost[state]
-        path.append(state - (0 if stay >= max(step, jump) else 1 if step >= jump else far))
+        path.append(sources[ways[:, state].argmax(), state])
     return torch.tensor(path[::-1])
 
 
 def _chain(tokens: Tensor) -> Tensor:
     return (_STATES * tokens[:, :1] + torch.arange(_STATES)).flatten()
-
-
-def _with_pauses(tokens: Tensor) -> tuple[Tensor, list[int]]:
-    """With a silence after each word but the last, and the first state of each of those."""
-    ends_word = tokens[:, 2] >= 2
-    ends_word[-2] = False
-    places = (1 + ends_word).cumsum(0)[ends_word] - 1
-    tokens = tokens.repeat_interleave(1 + ends_word, 0)
-    tokens[places] = 0
-    return tokens, (_STATES * places).tolist()
 
 # %% ../../../nbs/lib/families/speech/aligner.ipynb #015a8a15
 @dataclass(frozen=True)
@@ -89,7 +72,7 @@ class Aligner:
 
     means: Tensor  # (3 * symbols, 26)
     variances: Tensor
-    limit: Tensor  # the largest misfit of a clip that is kept
+    limit: Tensor = torch.tensor(math.inf)  # the largest misfit of a clip that is kept
 
     def scores(self, features: Tensor) -> Tensor:
         """Each frame's log-likelihood under each state, up to a constant."""
@@ -98,25 +81,29 @@ class Aligner:
         cross = features @ (self.means * precision).T
         return cross - (features.square() @ precision.T + fixed) / 2
 
-    def _states(self, features: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, float]:
-        """Each frame's state and its place in the chain with pauses, and the misfit."""
-        tokens, pauses = _with_pauses(tokens)
+    def _states(self, features: Tensor, tokens: Tensor) -> tuple[Tensor, float]:
+        """Each frame's state, and the misfit. A silence may follow each word but the last."""
+        after_words = np.flatnonzero(tokens[:-2, 2] >= 2) + 1
+        chain = _chain(torch.from_numpy(np.insert(tokens.numpy(), after_words, 0, axis=0)))
+        pauses = _STATES * (after_words + np.arange(len(after_words)))
         scores = self.scores(features)
-        chain = _chain(tokens)
-        path = viterbi(scores[:, chain].numpy(), pauses)
-        lost = scores.amax(1) - scores.gather(1, chain[path, None])[:, 0]
-        return chain[path], path, float(lost.unfold(0, min(100, len(lost)), 1).mean(1).max())
+        states = chain[viterbi(scores[:, chain].numpy(), pauses)]
+        lost = scores.amax(1) - scores.gather(1, states[:, None])[:, 0]
+        return states, float(lost.unfold(0, min(100, len(lost)), 1).mean(1).max())
 
     def align(self, frames: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, float]:
         """The tokens with any pauses, the frames of each one's states, and the misfit."""
-        _, path, misfit = self._states(cepstra(frames), tokens)
-        tokens, pauses = _with_pauses(tokens)
-        durations = path.bincount().view(-1, _STATES)
-        for place in (state // _STATES for state in pauses):
-            if durations[place].sum() < _SHORTEST_PAUSE:  # the closed mouth before a p, t or k
-                durations[place + 1, 0] += durations[place].sum()
-                durations[place] = 0
-        return tokens[durations.any(1)], durations[durations.any(1)], misfit
+        states, misfit = self._states(cepstra(frames), tokens)
+        visited, counts = states.unique_consecutive(return_counts=True)
+        durations = counts.view(-1, _STATES)
+        is_sound = visited[::_STATES] > 0
+        spoken = torch.zeros_like(durations)
+        spoken[is_sound] = tokens[tokens[:, 0] > 0]
+        # A short pause is the closed mouth before a p, t or k, and goes to that phoneme.
+        is_kept = is_sound | (durations.sum(1) >= _SHORTEST_PAUSE)
+        is_kept[[0, -1]] = True
+        durations[:, 0] += (durations.sum(1) * ~is_kept).roll(1)
+        return spoken[is_kept], durations[is_kept], misfit
 
     @classmethod
     def fit(
@@ -128,42 +115,31 @@ class Aligner:
         """From pairs of frames and tokens. A `base` must have the same symbols."""
         pairs = [(cepstra(frames), tokens) for frames, tokens in clips]
         every = torch.cat([features for features, _ in pairs])
-        mean, variance = (x.expand(_STATES * symbols, -1) for x in (every.mean(0), every.var(0)))
-        prior = aligner = base or cls(mean, variance + 1e-4, torch.tensor(math.inf))
-        states = [
+        rows = _STATES * symbols
+        prior = base or cls(every.mean(0).expand(rows, -1), every.var(0).expand(rows, -1) + 1e-4)
+        paths = tuple(
             base._states(features, tokens)[0]
             if base
             else F.interpolate(_chain(tokens)[None, None].float(), len(features))[0, 0].long()
             for features, tokens in pairs
-        ]
+        )
         for _ in range(8):
-            aligner = prior._updated(every, torch.cat(states))
-            found = [aligner._states(*pair) for pair in pairs]
-            states = [own for own, _, _ in found]
-        misfits = torch.tensor([misfit for _, _, misfit in found])
-        limit = misfits.median() + 7 * (misfits - misfits.median()).abs().median()
-        limit = limit.clamp_min(2 * misfits.median())
-        return replace(aligner, limit=limit if len(every) >= 6000 else torch.tensor(math.inf))
-
-    def _updated(self, features: Tensor, states: Tensor) -> Self:
-        """After seeing these frames, with this aligner counting as ten more in each state."""
-        counts = 10 + states.bincount(minlength=len(self.means))[:, None]
-        means = (10 * self.means).index_add(0, states, features) / counts
-        squares = (features - means[states]).square()
-        variances = (10 * self.variances).index_add(0, states, squares) / counts
-        return replace(self, means=means, variances=variances.maximum(0.05 * squares.mean(0)))
+            states = torch.cat(paths)
+            counts = 10 + states.bincount(minlength=rows)[:, None]  # the prior counts as ten frames
+            means = (10 * prior.means).index_add(0, states, every) / counts
+            squares = (every - means[states]).square()
+            variances = (10 * prior.variances).index_add(0, states, squares) / counts
+            aligner = cls(means, variances.maximum(0.05 * squares.mean(0)))
+            paths, found = zip(*starmap(aligner._states, pairs), strict=True)
+        misfits = torch.tensor(found)
+        usual = misfits.median()
+        limit = (usual + 7 * (misfits - usual).abs().median()).clamp_min(2 * usual)
+        return replace(aligner, limit=limit) if len(every) >= 6000 else aligner
 
 # %% ../../../nbs/lib/families/speech/aligner.ipynb #b943be49
 def padded_wave(file: str | Path) -> Tensor:
     """The clip, with some silence at each end."""
     return F.pad(read_speech(file), (4 * MEL_HOP, 4 * MEL_HOP))
-
-
-def _skip(records: Records, clip: Record, fault: str) -> None:
-    """Skip a clip. If it was the last one left, that is an error."""
-    records.skip(clip, f"{Path(clip.file).name} {fault}")
-    if all(other.place in records.skips for other in reversed(records)):
-        raise UserError(f"None of the clips can be used. The last, at {records.reasons()[-1]}")
 
 
 def sayable(
@@ -174,9 +150,8 @@ def sayable(
 ) -> Iterator[tuple[Record, Tensor, Tensor]]:
     """Each of these records with its padded wave and its tokens. Those that are unfit are skipped.
 
-    A model of one voice takes any clip for that voice's.
+    A model of one voice takes any clip for that voice's. It is an error if in the end none is left.
     """
-    remedy = "If it is not English, set language" if pronouncer.lexicon else "Write it in words"
     for clip in clips:
         words = pronouncer.words(clip.text)
         wave = padded_wave(clip.file)
@@ -184,7 +159,10 @@ def sayable(
         if len(speakers) > 1 and clip.target not in speakers:
             fault = f"has the speaker {clip.target!r}, who is not in training."
         elif missing := pronouncer.unknown(words):
-            fault = f"has {missing[:10]!r} in its transcript, which cannot be said. {remedy}."
+            fault = (
+                f"has {missing[:10]!r} in its transcript, which cannot be said. Write it in words "
+                "or, if it is not English, set language."
+            )
         elif not words:
             fault = "has no words in its transcript."
         elif len(wave) // MEL_HOP + 1 < _STATES * len(tokens):
@@ -192,7 +170,12 @@ def sayable(
         else:
             yield clip, wave, tokens
             continue
-        _skip(records, clip, fault)
+        records.skip(clip, f"{Path(clip.file).name} {fault}")
+    if all(clip.place in records.skips for clip in records):
+        raise UserError(
+            f"None of {len(records)} clips can be used. The last, at {records.reasons()[-1]} If "
+            "they are only the share that is held out, raise val_share."
+        )
 
 
 def frame_buckets(lengths: Indices) -> Indices:
@@ -218,11 +201,8 @@ class Aligned(Examples):
                     frames = (analyse(wave) - mean) / deviation
                     tokens, durations, misfit = aligner.align(frames, tokens)
                     if misfit > aligner.limit:
-                        _skip(
-                            records,
-                            clip,
-                            f"does not sound like its transcript, {clip.text[:80]!r}.",
-                        )
+                        fault = f"does not sound like its transcript, {clip.text[:80]!r}."
+                        records.skip(clip, f"{Path(clip.file).name} {fault}")
                     else:
                         add_tokens(torch.column_stack([tokens, durations]).numpy())
                         add_frames(frames.numpy())
@@ -245,17 +225,12 @@ class Aligned(Examples):
         self._tokens = Ragged(folder / "tokens.bin", np.int32)
         self._frames = Ragged(folder / "frames.bin", np.float16)
         self.lengths = self._frames.lengths // FRAME
-        self._buckets = frame_buckets(self.lengths)
-        self._widths = {
-            bucket: self._tokens.lengths[self._buckets <= bucket].max() // 6
-            for bucket in np.unique(self._buckets)
-        }
 
     def __len__(self) -> int:
         return len(self.clips)
 
     def buckets(self) -> Indices:
-        return self._buckets
+        return frame_buckets(self.lengths)
 
     def targets(self, rows: Rows) -> int:
         return int(self.lengths[rows.indices].sum())
@@ -267,13 +242,13 @@ class Aligned(Examples):
 
     def batch(self, rows: Rows) -> Batch:
         def padded(parts: Sequence[Tensor], length: int, value: int = 0) -> Tensor:
-            longest = parts[0].new_empty(length, parts[0].size(1))
-            return pad_sequence([*parts, longest], True, value)[:-1]
+            return torch.stack([F.pad(x, (0, 0, 0, length - len(x)), value=value) for x in parts])
 
+        width = self._tokens.lengths[self.lengths <= rows.bucket].max() // 6
         tokens, durations, frames = zip(*map(self.example, rows.indices), strict=True)
         return {
-            "tokens": padded(tokens, self._widths[rows.bucket], -1),
+            "tokens": padded(tokens, width, -1),
             "speaker": self.speakers[rows.indices],
-            "durations": padded(durations, self._widths[rows.bucket]),
+            "durations": padded(durations, width),
             "frames": padded(frames, rows.bucket),
         }

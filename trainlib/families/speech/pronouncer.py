@@ -5,6 +5,7 @@ __all__ = ['PHONEMES', 'SILENCE', 'STRESSES', 'EDGES', 'Lexicon', 'phrases', 'Pr
 
 # %% ../../../nbs/lib/families/speech/pronouncer.ipynb #e57072b2
 import lzma
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -13,24 +14,21 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice, pairwise
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from ...core.errors import UserError
-from .english import letter_names, spell_out
+from .english import letter_names, spell_out, word_table
 
 # %% ../../../nbs/lib/families/speech/pronouncer.ipynb #2f67c0f3
 _VOWELS = "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW"
-_CONSONANTS = "B CH D DH F G HH JH K L M N NG P R S SH T TH V W Y Z ZH"
-PHONEMES = f"{_VOWELS} {_CONSONANTS}".split()
-_CAN_SOUND = {
-    **dict.fromkeys("aeiouy", f"Y+UW Y+UH Y+AH Y+ER W+AH {_VOWELS} Y W"),
-    **{"c": "K S CH SH", "d": "D T JH", "f": "F V", "g": "G JH ZH F", "h": "HH", "j": "JH Y HH"},
-    **{"l": "L AH+L", "m": "M AH+M", "n": "N NG", "p": "P F", "q": "K", "r": "R ER", "w": "W V"},
-    **{"s": "S Z SH ZH", "t": "T TH DH CH SH", "x": "K+S G+Z K+SH Z", "z": "Z S T+S ZH"},
-}
+PHONEMES = f"{_VOWELS} B CH D DH F G HH JH K L M N NG P R S SH T TH V W Y Z ZH".split()
+_CAN_SOUND = word_table("""c K S CH SH, d D T JH, f F V, g G JH ZH F, h HH, j JH Y HH, l L AH+L,
+m M AH+M, n N NG, p P F, q K, r R ER, s S Z SH ZH, t T TH DH CH SH, w W V, x K+S G+Z K+SH Z,
+z Z S T+S ZH""") | dict.fromkeys("aeiouy", f"Y+UW Y+UH Y+AH Y+ER W+AH {_VOWELS} Y W")
 
 
 def _by_letter(word: str, phonemes: list[str]) -> list[str] | None:
@@ -38,7 +36,7 @@ def _by_letter(word: str, phonemes: list[str]) -> list[str] | None:
     if not word:
         return None if phonemes else []
     for option in [*_CAN_SOUND.get(word[0], word[0].upper()).split(), ""]:
-        size = len(option.split("+")) if option else 0
+        size = option.count("+") + bool(option)
         if "+".join(phoneme.rstrip("012") for phoneme in phonemes[:size]) == option:
             rest = _by_letter(word[1:], phonemes[size:])
             if rest is not None:
@@ -47,95 +45,91 @@ def _by_letter(word: str, phonemes: list[str]) -> list[str] | None:
 
 # %% ../../../nbs/lib/families/speech/pronouncer.ipynb #5094ab00
 # The dictionary lists the rarer reading of these first.
-_COMMONER = {"live": "L IH1 V", "read": "R IY1 D", "use": "Y UW1 Z"}
+_COMMONER = word_table("live L IH1 V, read R IY1 D, use Y UW1 Z")
+# How a final s sounds after each of these phonemes. After any other it is Z.
+_FINAL_S = word_table("""S IH0 Z, Z IH0 Z, SH IH0 Z, ZH IH0 Z, CH IH0 Z, JH IH0 Z,
+P S, T S, K S, F S, TH S""")
 
 
 @lru_cache(1)
 def _entries(packed: bytes) -> dict[str, str]:
-    lines = lzma.decompress(packed).decode().splitlines()
-    return dict(line.split(" ", 1) for line in lines) | _COMMONER
+    return dict(re.findall(r"(\S+) (.*)", lzma.decompress(packed).decode())) | _COMMONER
 
 
 class Lexicon:
-    """The phonemes of any word in the letters a to z."""
+    """The phonemes of any word in the letters a to z, with spaces between them."""
 
     def __init__(self, file: Path) -> None:
         self.entries = _entries(file.read_bytes())
         self._words = f" {' '.join(self.entries)} "
 
-    def __call__(self, word: str) -> list[str]:
+    def __call__(self, word: str) -> str:
         small = word.lower()
         if small in self.entries:
-            return self.entries[small].split()
+            return self.entries[small]
         stem = re.sub("'?s$", "", word)
         if stem != word and ("'" in word or stem.isupper() or stem.lower() in self.entries):
             sounds = self(stem)
-            if sounds[-1] in ("S", "Z", "SH", "ZH", "CH", "JH"):
-                return [*sounds, "IH0", "Z"]
-            return [*sounds, "S" if sounds[-1] in ("P", "T", "K", "F", "TH") else "Z"]
+            return f"{sounds} {_FINAL_S.get(sounds.split()[-1], 'Z')}"
         if len(parts := re.split("(?<=[a-z])(?=[A-Z])", word)) > 1:
-            return [phoneme for part in parts for phoneme in self(part)]
+            return " ".join(map(self, parts))
         small = small.replace("'", "")
         is_spelt = not re.search("[aeiouy]", small) or (word.isupper() and len(small) < 5)
-        guess = [] if is_spelt else self.guess(small)
-        return guess or [p for name in letter_names(small).split() for p in self(name)]
+        guess = "" if is_spelt else self.guess(small)
+        return guess or " ".join(map(self, letter_names(small).split()))
 
-    def guess(self, word: str) -> list[str]:
+    def guess(self, word: str) -> str:
         """By analogy with the dictionary's other words, and with one main stress."""
         sounds = " ".join(self._vote(word, place) for place in range(len(word)))
         sounds = re.sub(r"\b(\w+)( +\1\b)+", r"\1", sounds)
         for weaker in "20":
-            sounds = sounds if "1" in sounds else sounds.replace(weaker, "1", 1)
-        return sounds.replace("1", "2", sounds.count("1") - 1).split()
+            if "1" not in sounds:
+                sounds = sounds.replace(weaker, "1", 1)
+        return sounds.replace("1", "2", sounds.count("1") - 1).strip()
 
     def _vote(self, word: str, place: int) -> str:
         padded = f" {word} "
         votes = Counter[str]()
         for size in range(7, 0, -1):
-            for start in range(max(place + 2 - size, 0), min(place + 1, len(padded) - size) + 1):
+            for start in range(len(padded) - size + 1):
                 before = place + 1 - start  # the letters of the stretch that come before this one
-                weight = (1 + before) * (size - before) * 4**size
-                stretch = re.escape(padded[start : start + size])
-                for match in islice(re.finditer(stretch, self._words), 12):
+                if before not in range(size):
+                    continue
+                for match in islice(re.finditer(padded[start : start + size], self._words), 12):
                     at = match.start() + before
                     first = self._words.rfind(" ", 0, at) + 1
                     other = self._words[first : self._words.find(" ", at)]
                     if other != word and (own := _by_letter(other, self.entries[other].split())):
-                        votes[own[at - first]] += weight
+                        votes[own[at - first]] += (1 + before) * (size - before) * 4**size
             if votes.total() > 12 * 4**size:
                 break
         return max(votes, key=votes.__getitem__, default="")
 
 # %% ../../../nbs/lib/families/speech/pronouncer.ipynb #c0c3aa56
 SILENCE = "_"  # symbol 0 of every model
-_PAUSES = {"\n": 0.6, **dict.fromkeys(".!?…。।؟", 0.35), **dict.fromkeys(";:—–()", 0.2)}
-_PAUSES |= dict.fromkeys(",、،", 0.1)
+_PAUSES = {"\n": 0.6, ".!?…。।؟": 0.35, ";:—–()": 0.2, ",、،": 0.1}  # seconds, the longest first
+_MARKS = "".join(_PAUSES)
 _MOST_WORDS = 30
-
-
-def _is_letter(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LMN"
 
 
 def phrases(text: str, english: bool) -> list[tuple[list[str], float]]:
     """The words of each phrase, and the seconds of silence after it."""
-    found: list[tuple[list[str], float]] = []
     text = re.sub("[’‘ʼ]", "'", re.sub("[\u00ad\u200b-\u200d\ufeff]", "", text))
+    plain = ""
     for paragraph in re.split(r"\n\s*\n", text):
         line = re.sub(" -+ |--+", " — ", " ".join(paragraph.split()))
-        line = spell_out(line) if english else unicodedata.normalize("NFKC", line)
-        kept = (c if _is_letter(c) or c == "'" else f" {c} " for c in line)
-        words: list[str] = []
-        for item in [*"".join(kept).split(), "\n"]:
-            if item in _PAUSES:
-                count = -(-len(words) // _MOST_WORDS)
-                cuts = (len(words) * part // (count or 1) for part in range(count + 1))
-                found += [(words[start:stop], 0.0) for start, stop in pairwise(cuts)]
-                if found:
-                    found[-1] = found[-1][0], max(found[-1][1], _PAUSES[item])
-                words = []
-            elif (word := item.strip("'")) and _is_letter(word[0]):
-                words.append(word)
+        plain += f"{spell_out(line) if english else unicodedata.normalize('NFKC', line)}\n"
+    plain = "".join(
+        c if unicodedata.category(c)[0] in "LMN" or c in f"'{_MARKS}" else " " for c in plain
+    )
+    found = []
+    for phrase, marks in re.findall(f"([^{_MARKS}]*)([{_MARKS}' ]+)", plain):
+        words = re.findall("[^' ]+(?:'+[^' ]+)*", phrase)
+        pause = next(seconds for kind, seconds in _PAUSES.items() if re.search(f"[{kind}]", marks))
+        for left in range(math.ceil(len(words) / _MOST_WORDS), 0, -1):  # parts of like length
+            size = len(words) // left
+            found.append((words[:size], pause if left == 1 else 0.0))
+            del words[:size]
     return found
 
 # %% ../../../nbs/lib/families/speech/pronouncer.ipynb #fc2ab837
@@ -163,23 +157,23 @@ class Pronouncer:
         if word.lower() in self.own and _are_phonemes(parts):
             return parts
         plain = (re.sub("[^A-Za-z']", "", part).strip("'") for part in parts)
-        return [phoneme for part in plain if part for phoneme in self.lexicon(part)]
+        return " ".join(map(self.lexicon, plain)).split()
 
     def words(self, text: str) -> list[str]:
         return [word for words, _ in phrases(text, bool(self.lexicon)) for word in words]
 
     def unknown(self, words: Sequence[str]) -> str:
         """The characters that `sounds` would leave out."""
-        used = set("".join(word for word in map(str.lower, words) if word not in self.own))
-        known = set("abcdefghijklmnopqrstuvwxyz" if self.lexicon else self.symbols)
-        return "".join(sorted(used - known - {"'"}))
+        used = "".join(word for word in map(str.lower, words) if word not in self.own)
+        known = ascii_lowercase if self.lexicon else self.symbols
+        return "".join(sorted(set(used).difference(known, "'")))
 
     def tokens(self, words: Sequence[str]) -> Tensor:
         """(tokens, 3), with silence at both ends."""
         rows = []
         for word, following in pairwise([*words, ""]):
             sounds = self.sounds(word)
-            if sounds == ["DH", "AH0"] and "".join(self.sounds(following)[:1])[-1:].isdigit():
+            if sounds == ["DH", "AH0"] and re.match(r"\w+\d", " ".join(self.sounds(following))):
                 sounds = ["DH", "IY0"]  # "the" before a vowel
             is_small = len(words) > 1 and word.lower() in _SMALL_WORDS.split()
             for place, sound in enumerate(sounds):
@@ -191,7 +185,7 @@ class Pronouncer:
 
     def taught(self, line: str) -> Self:
         """With one more pronunciation: `word = respelling`, or `word = PHONEMES`."""
-        word, _, sound = (part.strip() for part in line.partition("="))
+        word, _, sound = map(str.strip, line.partition("="))
         read = self.words(word)
         parts = sound.replace("-", " ").split()
         if len(read) != 1 or not parts:
@@ -200,8 +194,10 @@ class Pronouncer:
                 "as in nginx = engine ex."
             )
         if self.unknown(parts) and not (self.lexicon and _are_phonemes(parts)):
-            choice = f", or use these phonemes: {' '.join(PHONEMES)}" if self.lexicon else ""
-            raise UserError(f"Cannot say {sound!r}. Respell it in the voice's letters{choice}.")
+            raise UserError(
+                f"Cannot say {sound!r}. Respell it in the voice's letters or, in English, use "
+                f"these phonemes: {' '.join(PHONEMES)}."
+            )
         return replace(self, own={**self.own, read[0].lower(): sound})
 
 

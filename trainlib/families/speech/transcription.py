@@ -9,6 +9,7 @@ import io
 import os
 import re
 import sys
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -79,7 +80,7 @@ class Listener:
             WhisperForConditionalGeneration, name, local_files_only=not download
         )
         self.processor = pretrained(WhisperProcessor, name, local_files_only=not download)
-        self.model.to(pick_device(device)).eval()
+        self.model.to(pick_device(device))
         if self.model.device.type == "cpu":
             self.model.float()
 
@@ -92,14 +93,14 @@ class Listener:
             texts += [text for text, _ in self.scored(some, "en", most)]
         return texts
 
-    @torch.no_grad()
     def scored(
         self, waves: Sequence[Tensor], language: str, most: int = 1000
     ) -> list[tuple[str, Tensor]]:
         """Each clip's text, and the probability of each token. That of a missing end token is 0."""
+        options = {"language": language, "task": "transcribe"}
         multilingual = getattr(self.model.generation_config, "is_multilingual", True)
-        if not multilingual and language.lower() not in ("en", "english"):
-            raise UserError(f"This Whisper knows only English. For {language}, give another model.")
+        if not multilingual and language.lower() in ("en", "english"):
+            options = {}
         clips = [wave.numpy() for wave in waves]
         features = self.processor(clips, sampling_rate=16_000, return_tensors="pt").input_features
         steps: list[Tensor] = []
@@ -118,21 +119,24 @@ class Listener:
                     num_beams=1,
                     return_dict_in_generate=True,
                     force_unique_generate_call=True,
-                    **({"language": language, "task": "transcribe"} if multilingual else {}),
+                    **options,
                 )
             except ValueError as error:
                 if "language" not in str(error):
                     raise
-                raise UserError(f"Whisper has no language {language!r}. Give a code: en.") from None
+                raise UserError(
+                    f"This Whisper has no language {language!r}. Give a code, such as en. If it "
+                    "knows only English, give another model."
+                ) from None
         chances = F.pad(torch.stack(steps, 1).cpu(), (0, 1))
         ids = found.sequences[:, -len(steps) :].cpu()
-        ended = ids == self.processor.tokenizer.eos_token_id
+        lengths = (ids != self.processor.tokenizer.eos_token_id).sum(1) + 1
         texts = self.processor.batch_decode(
             ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         return [
-            (" ".join(text.split()), own[: int((~end).sum()) + 1])
-            for text, own, end in zip(texts, chances, ended, strict=True)
+            (" ".join(text.split()), own[:length])
+            for text, own, length in zip(texts, chances, lengths, strict=True)
         ]
 
 # %% ../../../nbs/lib/families/speech/transcription.ipynb #d811f110
@@ -149,28 +153,8 @@ class Piece(NamedTuple):
     forced: bool  # whether it had to be cut where there is no pause
 
 
-def _loudness(file: soundfile.SoundFile, window: int) -> NDArray[np.float32]:
-    levels = [np.zeros(0, np.float32)]
-    while len(block := file.read(1000 * window, "float32", always_2d=True)):
-        mono = np.pad(np.nan_to_num(block.mean(1)), (0, -len(block) % window), "edge")
-        levels.append(20 * np.log10(mono.reshape(-1, window).std(1) + 1e-5))
-    return np.concatenate(levels)
-
-
-def _shortened(
-    levels: NDArray[np.float32], loud: NDArray[np.int64], most: int
-) -> Iterator[tuple[int, int]]:
-    """The first and the last moment of each piece. `loud` lists the moments of speech."""
-    waiting = [loud]
-    while waiting:
-        part = waiting.pop()
-        if part[-1] - part[0] < most:
-            yield int(part[0]), int(part[-1])
-            continue
-        inside = (part[:-1] >= part[0] + most // 8) & (part[1:] <= part[-1] - most // 8)
-        merit = np.diff(part) - levels[part[1:]] / 100 + most * inside
-        place = int(merit.argmax()) + 1
-        waiting += [part[place:], part[:place]]
+def _mono(file: soundfile.SoundFile, samples: int) -> NDArray[np.float32]:
+    return np.nan_to_num(file.read(samples, "float32", always_2d=True).mean(1))
 
 
 def cut_at_pauses(
@@ -178,19 +162,31 @@ def cut_at_pauses(
 ) -> list[Piece]:
     """The speech in an open file, as pieces of at most `max_seconds`. `taken` is in ms."""
     window = max(file.samplerate // 100, 1)
-    levels = _loudness(file, window)
-    if not len(levels) or levels.max() < -60:
+    strengths = array("f")
+    while count := len(block := _mono(file, 1000 * window)) // window:
+        strengths.extend(np.resize(block, (count, window)).std(1))
+    levels = 20 * np.log10(np.array(strengths) + 1e-5)
+    if all(levels < -60):
         return []
     floor = np.percentile(levels, 5)
     speech = np.percentile(levels[levels > -70], 95)
     loud = np.flatnonzero(levels > np.clip(floor + 8, speech - 35, speech - 12))
     is_free = np.ones(len(levels), bool)
-    for stretch in taken:
-        is_free[slice(*(round(ms * file.samplerate / 1000 / window) for ms in stretch))] = False
+    for start, stop in np.rint(np.array(taken) * file.samplerate / 1000 / window).astype(int):
+        is_free[start:stop] = False
     is_cut = (np.diff(loud) > _LONG_PAUSE) | np.diff(is_free[loud])
-    groups = np.split(loud, np.flatnonzero(is_cut) + 1)
+    waiting = np.split(loud, np.flatnonzero(is_cut) + 1)
     most = round(100 * max_seconds) - 2 * _MARGIN
-    spans = [span for group in groups for span in _shortened(levels, group, most)]
+    spans = []  # the first and the last loud moment of each piece
+    while waiting:
+        part = waiting.pop(0)
+        first, last = part[[0, -1]].tolist()
+        if last - first < most:
+            spans.append((first, last))
+            continue
+        inside = (part[:-1] >= first + most // 8) & (part[1:] <= last - most // 8)
+        merit = np.diff(part) - levels[part[1:]] / 100 + most * inside
+        waiting = np.split(part, [merit.argmax() + 1]) + waiting
     gaps = [2 * _MARGIN, *(b[0] - a[1] - 1 for a, b in pairwise(spans)), 2 * _MARGIN]
     return [
         Piece(
@@ -206,38 +202,37 @@ def cut_at_pauses(
 _TABLE = "metadata.csv"
 _LOG = "transcribed.log"
 _COLUMNS = [("file_name", "text")]
-_Heard = dict[tuple[str, int], int]  # from a recording's hash and a start in ms, to the stop or 0
-
-
-def _key(name: str) -> tuple[str, int] | None:
-    return (found[1], int(found[2])) if (found := OWN_CLIP.search(name)) else None
+_Heard = dict[tuple[str, str], int]  # from a recording's hash and a start in ms, to the stop or 0
 
 
 def _heard(out: Path) -> _Heard:
     """The stretches that need no transcribing. Starts the table and the log, if `out` has none."""
     table = out / _TABLE
-    log = (out / _LOG).read_text("utf-8", "replace") if (out / _LOG).exists() else ""
-    lines = re.findall(r"([0-9a-f]{8})_(\d{8,})(?:_(\d+))?\n", log)
-    if re.search(r"[^0-9a-f_\s]", log) or ("\n" in log.lstrip() and not lines):
-        raise UserError(f"{out / _LOG} is not as transcribe wrote it. Give another out.")
+    log = out / _LOG
+    log.touch()
+    text = log.read_text("utf-8", "replace")
+    lines = re.findall(r"([0-9a-f]{8})_(\d{8,})(?:_(\d+))?\n", text)
+    if re.search(r"[^0-9a-f_\s]", text) or ("\n" in text.lstrip() and not lines):
+        raise UserError(f"{log} is not as transcribe wrote it. Give another out.")
     if not table.exists():
-        write_text(out / _LOG, "")
+        write_text(log, "")
         write_text(table.resolve(), "file_name,text,speaker,review\n")
         return {}
-    heard = {(source, int(start)): int(stop or 0) for source, start, stop in lines}
-    clips = {key: clip for clip in (out / "clips").iterdir() if (key := _key(clip.name))}
+    heard = {(source, start): int(stop or 0) for source, start, stop in lines}
+    clips = {key: clip for clip in out.glob("clips/*") for key in OWN_CLIP.findall(clip.name)}
     last = re.split(rb"[\r\n]", table.read_bytes())[-1]
     name = re.split(rb"[,;\t]", last)[0]
     unlogged = (os.fsencode(f"clips/{clips[key].name}") for key in clips.keys() - heard)
     if name and any(clip.startswith(name) for clip in unlogged):
         notice(f"{table} ends in an unfinished row. Redoing {last.decode(errors='replace')!r}.")
         os.truncate(table, table.stat().st_size - len(last))
-    for row in read_rows(table, USUAL, _COLUMNS):
-        if key := _key(row.text("file_name")):
-            heard.setdefault(key, 0)
+    rows = read_rows(table, USUAL, _COLUMNS)
+    heard = {key: 0 for row in rows for key in OWN_CLIP.findall(row.text("file_name"))} | heard
     for key in heard.keys() & clips:
         with suppress(soundfile.SoundFileError):
-            heard[key] = heard[key] or key[1] + round(1000 * soundfile.info(clips[key]).duration)
+            heard[key] = heard[key] or int(key[1]) + round(
+                1000 * soundfile.info(clips[key]).duration
+            )
     return heard
 
 
@@ -263,12 +258,11 @@ class _Clip(NamedTuple):
         data = io.BytesIO()
         soundfile.write(data, self.wave.numpy(), self.rate, format="flac")
         file = out / "clips" / self.name
-        while os.path.lexists(file):
-            if file.is_file() and file.read_bytes() == data.getvalue():
-                break
+        while os.path.lexists(file) and not (
+            file.is_file() and file.read_bytes() == data.getvalue()
+        ):
             file = file.with_name(f"_{file.name}")
-        else:
-            file.write_bytes(data.getvalue())
+        file.write_bytes(data.getvalue())
         return f"clips/{file.name}"
 
     def doubts(self, text: str, confidence: Tensor) -> str:
@@ -285,30 +279,30 @@ class _Clip(NamedTuple):
             "repeats itself": max(triples.values(), default=0) > 2,
             "has a note in brackets": re.search(r"[\[(♪]", text),
         }
-        return " and ".join(sign for sign in signs if signs[sign])
+        return " and ".join(filter(signs.get, signs))
 
 
 def _clips(files: Sequence[Path], heard: _Heard, most: float, show: bool) -> Iterator[_Clip]:
     """The speech that is not `heard`. Each clip is added to that as it is given."""
-    for path in tqdm(files, unit=" files", file=sys.stdout, disable=not show or len(files) < 2):
+    for path in tqdm(files, unit=" files", file=sys.stdout, disable=not show):
         try:
             with open_long(path) as file:
                 source = fingerprint([path])[:8]
-                taken = [(start, stop) for (other, start), stop in heard.items() if other == source]
+                taken = [(int(at), stop) for (other, at), stop in heard.items() if other == source]
                 pieces = cut_at_pauses(file, most, taken)
                 if not (pieces or taken):
                     notice(f"{path} has no speech in it.")
                 stem = re.sub(r"\W+", "_", path.stem)[:40]
-                quiet = not show or len(pieces) < 8
-                for piece in tqdm(pieces, stem, unit=" clips", file=sys.stdout, disable=quiet):
-                    start = 1000 * piece.start // file.samplerate
-                    if (source, start) not in heard:
-                        heard[source, start] = 1000 * piece.stop // file.samplerate
-                        file.seek(piece.start)
-                        block = file.read(piece.stop - piece.start, "float32", always_2d=True)
-                        wave = torch.from_numpy(block).mean(1).nan_to_num().clamp(-1, 1)
-                        name = f"{stem}-{source}_{start:08}.flac"
-                        yield _Clip(name, wave, file.samplerate, piece.forced)
+                rate = file.samplerate
+                for start, stop, forced in tqdm(
+                    pieces, stem, leave=False, file=sys.stdout, disable=not show
+                ):
+                    at = f"{1000 * start // rate:08}"
+                    if (source, at) not in heard:
+                        heard[source, at] = 1000 * stop // rate
+                        file.seek(start)
+                        wave = torch.from_numpy(_mono(file, stop - start)).clamp(-1, 1)
+                        yield _Clip(f"{stem}-{source}_{at}.flac", wave, rate, forced)
         except soundfile.SoundFileError:
             notice(f"{path} is unreadable, and is left out. Save it as WAV, FLAC, OGG or MP3.")
 
@@ -318,16 +312,14 @@ _SOUND = (*AUDIO_SUFFIXES, ".m4a", ".aac", ".wma", ".mp4", ".webm", ".aiff", ".a
 
 
 def _sources(recordings: Path, out: Path) -> list[Path]:
-    found = [file for file in every_file(recordings) if file.suffix.lower() in _SOUND]
-    if recordings.is_file():
-        found = [recordings]
+    sounds = (file for file in every_file(recordings) if file.suffix.lower() in _SOUND)
+    found = [recordings] if recordings.is_file() else sounds
     ours = (out / "clips").resolve()
     files = [file for file in found if file.is_file() and not file.resolve().is_relative_to(ours)]
     if not files:
         raise UserError(f"{recordings} has no WAV, FLAC, OGG or MP3 files.")
-    if out.is_file() or (
-        top_tables(out) and not ((out / _TABLE).exists() and (out / _LOG).exists())
-    ):
+    is_ours = (out / _TABLE).exists() and (out / _LOG).exists()
+    if out.is_file() or (top_tables(out) and not is_ours):
         raise UserError(f"{out} holds something that transcribe did not write. Give another out.")
     return files
 
@@ -367,7 +359,7 @@ def transcribe(
                 counts["clips"] += 1
                 counts["doubtful"] += bool(review)
             _add_rows(out / _TABLE, rows)
-            log = ("{}_{:08}_{}\n".format(*key, heard[key]) for key in sorted(heard))
+            log = (f"{name}_{start}_{stop}\n" for (name, start), stop in sorted(heard.items()))
             write_text(out / _LOG, "".join(log))
     if not heard:
         raise UserError(f"No speech was found in {recordings}.")
