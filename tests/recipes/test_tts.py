@@ -11,6 +11,7 @@ import pytest
 import soundfile
 import torch
 from safetensors.torch import load_file
+from small import write_shards
 
 import trainlib
 from trainlib.commands.main import main
@@ -19,7 +20,6 @@ from trainlib.core.passes import load_batch
 from trainlib.core.samplers import Rows
 from trainlib.data.files import sample_path
 from trainlib.families.speech.codec import MelCodec
-from trainlib.families.speech.shards import write_shards
 from trainlib.families.speech.speaking import SpeechModel, SpeechShape
 from trainlib.families.speech.transcription import DEFAULT_LISTENER
 from trainlib.recipes.tts import TTSConfig, TTSRecipe

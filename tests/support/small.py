@@ -38,9 +38,13 @@ def recordings(folder, digits=range(6)):
     return folder
 
 
-def shards(folder, lengths=range(4, 10)):
-    from trainlib.families.speech.shards import write_shards
+def write_shards(examples, folder, size=1000):
+    rows = list(examples)
+    for number, start in enumerate(range(0, len(rows), size)):
+        torch.save(rows[start : start + size], folder / f"shard_{number:05d}.pt")
 
+
+def shards(folder, lengths=range(4, 10)):
     folder.mkdir(parents=True)
     voice = {"speaker_emb": torch.ones(4), "text_ids": torch.arange(3)}
     write_shards([voice | {"audio_codes": torch.arange(n)} for n in lengths], folder)

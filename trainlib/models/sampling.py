@@ -108,9 +108,9 @@ Stepper = Callable[[Tensor, list[int]], Tensor]
 
 @torch.no_grad()
 def in_step(
-    model: Stepper, prompts: Written, count: int, choose: Chooser, stop: int | None
+    model: Stepper, prompts: Written, count: int, choose: Chooser, *stops: int | None
 ) -> Written:
-    """Up to `count` tokens after each prompt, ending before any `stop`."""
+    """Up to `count` tokens after each prompt, ending before any of the `stops`."""
     written: Written = {row: [] for row in prompts}
     active = list(prompts)
     kept: list[int] = []
@@ -120,8 +120,10 @@ def in_step(
         for row, token in zip(free, choose(logits[[*free.values()]], [*free]), strict=True):
             written[row].append(token)
         kept = [
-            n for n, r in enumerate(active) if len(written[r]) < count and stop not in written[r]
+            n
+            for n, row in enumerate(active)
+            if len(written[row]) < count and set(stops).isdisjoint(written[row])
         ]
         if not (active := [active[n] for n in kept]):
             break
-    return {row: [token for token in ids if token != stop] for row, ids in written.items()}
+    return {row: [token for token in ids if token not in stops] for row, ids in written.items()}

@@ -6,13 +6,14 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from small import write_shards
 
 from trainlib.core.errors import UserError
 from trainlib.core.losses import IGNORE
 from trainlib.core.samplers import BucketSampler
 from trainlib.data.records import Record
 from trainlib.families.speech.recordings import sample_recordings
-from trainlib.families.speech.shards import Utterances, join_words, open_shards, write_shards
+from trainlib.families.speech.shards import Utterances, join_words, open_shards
 from trainlib.families.speech.speaking import SpeechShape
 
 
