@@ -6,6 +6,7 @@ __all__ = ['ScriptedConfig', 'ScriptedOptions', 'ScriptedRecipe']
 # %% ../../nbs/lib/recipes/scripted.ipynb #5e1a45ad
 import shutil
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -166,25 +167,20 @@ def _inapplicable(config: ScriptedConfig, has_file: bool) -> dict[str, str]:
         reasons["dropout"] = "only a scripted file can switch it off for evaluation"
     if base := config.base():
         reasons |= dict.fromkeys(_SIZES, f"{base} has its own sizes")
+    else:
+        reasons["base_model"] = "the model starts from random weights"
     if has_file:
         made = f"{base} is already made"
         reasons |= dict.fromkeys(["from_config", "file_format", "dropout"], made)
     return reasons
 
 
-def _make_file(config: ScriptedConfig, assets: Path) -> Path:
-    file = config.given_file()
-    for name, reason in _inapplicable(config, bool(file)).items():
-        if name in (config.given or ()) and getattr(config, name):
-            raise UserError(f"{name} cannot apply, since {reason}. Leave {name} out.")
-    if file:
-        return shutil.copyfile(file, assets / f"model{suffix_for(file)}")
-    if (base := config.base()) and not config.from_config:
-        model = from_gpt2(base, config.dropout)
-    else:
-        sizes = (getattr(config, name) for name in _SIZES)
-        model = PortableGPT(gpt2_shape(base) if base else PortableShape(*sizes), config.dropout)
-    return save_with_code(model, assets / "model", config.file_format)
+def _new_model(config: ScriptedConfig) -> PortableGPT:
+    if not (base := config.base()):
+        return PortableGPT(PortableShape(*attrgetter(*_SIZES)(config)), config.dropout)
+    if config.from_config:
+        return PortableGPT(gpt2_shape(base), config.dropout)
+    return from_gpt2(base, config.dropout)
 
 # %% ../../nbs/lib/recipes/scripted.ipynb #58406ffb
 _LOADING_CODE = """\
@@ -253,10 +249,16 @@ class ScriptedRecipe(TextRecipe[ScriptedConfig]):
 
     @classmethod
     def prepare(cls, config: ScriptedConfig, parts: Parts, assets: Path) -> None:
-        file = _make_file(config, assets)
+        theirs = config.given_file()
+        for name, reason in _inapplicable(config, bool(theirs)).items():
+            if name in (config.given or ()) and getattr(config, name):
+                raise UserError(f"{name} cannot apply, since {reason}. Leave {name} out.")
+        if theirs:
+            file = shutil.copyfile(theirs, assets / f"model{suffix_for(theirs)}")
+        else:
+            file = save_with_code(_new_model(config), assets / "model", config.file_format)
         tokenizer, _ = cls.tokenizer_and_window(config, parts.train)
-        theirs = config.given_file()  # so that messages name the user's own file
-        model = ModelFile(theirs or file, pick_device(config.device))
+        model = ModelFile(theirs or file, pick_device(config.device))  # for the name in messages
         found = inspect_model(model, config.max_seq_len, rows_needed(tokenizer))
         if config.progress:
             say(f"{model.name}, with a tokenizer of {len(tokenizer):,} tokens:\n{found}")
@@ -284,9 +286,7 @@ class ScriptedRecipe(TextRecipe[ScriptedConfig]):
 
     def in_effect(self) -> dict[str, Any]:
         unused = _inapplicable(self.config, self.facts.get("given", False))
-        return super().in_effect() | dict.fromkeys(
-            unused if self.config.base() else [*unused, "base_model"]
-        )
+        return super().in_effect() | dict.fromkeys(unused)
 
     def stepper(self) -> Stepper:
         def next_logits(ids: Tensor, kept: list[int]) -> Tensor:
@@ -294,9 +294,8 @@ class ScriptedRecipe(TextRecipe[ScriptedConfig]):
             last = ids.size(1) - 1
             if not self.facts["takes_shorter"]:
                 ids = F.pad(ids, (0, self.window - ids.size(1)))
-            rows = (
-                2**24 // (ids.size(1) * self.facts["vocab_size"]) or 1
-            )  # it scores every position
+            # A file scores every position, so only so many rows fit at once.
+            rows = 2**24 // (ids.size(1) * self.facts["vocab_size"]) or 1
             return torch.cat([self.model(some)[:, last].clone() for some in ids.split(rows)])
 
         return next_logits

@@ -11,9 +11,7 @@ import re
 import warnings
 import zipfile
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -103,7 +101,7 @@ FileFormat = Literal["scripted", "traced", "exported"]
 def save_with_code(model: nn.Module, stem: Path, file_format: FileFormat) -> Path:
     """Save a language model that is on the CPU as `stem`.pt or `stem`.pt2, in evaluation mode."""
     example = (torch.zeros(2, 3, dtype=torch.long),)
-    path = stem.with_name(stem.name + (".pt2" if file_format == "exported" else ".pt"))
+    path = stem.with_suffix(".pt2" if file_format == "exported" else ".pt")
     model.eval()
     with warnings.catch_warnings(action="ignore"), path.open("wb") as file:
         if file_format == "exported":
@@ -130,11 +128,10 @@ _GPT2_NAMES = {
 }
 
 
-def _not_gpt2(name: str | Path) -> UserError:
-    return UserError(
-        f"{name} is neither a model file nor a standard GPT-2. Save it with torch.export or "
-        "torch.jit and give that file, or tune it as it is with the chat recipe."
-    )
+_NOT_GPT2 = (
+    "{} is neither a model file nor a standard GPT-2. Save it with torch.export or torch.jit and "
+    "give that file, or tune it as it is with the chat recipe."
+)
 
 
 def gpt2_shape(name: str | Path) -> PortableShape:
@@ -143,7 +140,7 @@ def gpt2_shape(name: str | Path) -> PortableShape:
 
     config = pretrained(AutoConfig, name)
     if config.model_type != "gpt2":
-        raise _not_gpt2(name)
+        raise UserError(_NOT_GPT2.format(name))
     hidden = config.n_inner or 4 * config.n_embd
     return PortableShape(
         config.vocab_size, config.n_embd, config.n_layer, config.n_head, hidden, config.n_positions
@@ -165,7 +162,7 @@ def from_gpt2(name: str | Path, dropout: float = 0.0) -> PortableGPT:
     model.load_state_dict(weights, strict=False)
     ids = torch.arange(4)[None]
     if not torch.allclose(model(ids), original(ids).logits, rtol=1e-4, atol=1e-3):
-        raise _not_gpt2(name)
+        raise UserError(_NOT_GPT2.format(name))
     return model
 
 # %% ../../../nbs/lib/families/scripted/model_files.ipynb #0050650d
@@ -198,34 +195,26 @@ def _cause(error: Exception) -> str:
     return text.partition("\n")[0][:300].rstrip(". ") or type(error).__name__
 
 # %% ../../../nbs/lib/families/scripted/model_files.ipynb #bffe0c2b
-def _moved_program(program: ExportedProgram, device: torch.device) -> ExportedProgram:
+def _open_program(path: Path, extras: dict[str, str], device: torch.device) -> ExportedProgram:
+    from accelerate.utils import patch_environment
     from torch.export.passes import move_to_device_pass
 
+    switches = {}
+    if os.getenv("TRAINLIB_ALLOW_PICKLE") != "1":
+        switches["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
+        if re.search("(?i)opaque_obj|aotinductor", " ".join(_contents(path))):
+            raise UnpicklingError  # these parts would be loaded without asking that switch
+    with patch_environment(**switches), path.open("rb") as file:
+        program = torch.export.load(file, extra_files=extras)
     first: dict[object, str] = {}
     owners = {
         name: first.setdefault((weight.data_ptr(), weight.shape, weight.stride()), name)
         for name, weight in program.named_parameters()
     }
     program = move_to_device_pass(program, device)
-    program.state_dict.update({name: program.state_dict[owner] for name, owner in owners.items()})
+    for name, owner in owners.items():
+        program.state_dict[name] = program.state_dict[owner]
     return program
-
-
-@contextmanager
-def _without_pickles(path: Path) -> Iterator[None]:
-    """Within this block, torch unpickles only tensors and plain containers."""
-    if os.environ.get("TRAINLIB_ALLOW_PICKLE") == "1":
-        yield
-        return
-    if any(re.search("(?i)opaque_obj|aotinductor", name) for name in _contents(path)):
-        raise UnpicklingError  # these parts would be loaded without asking the switch below
-    switch = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
-    before = os.environ.get(switch, "0")
-    os.environ[switch] = "1"
-    try:
-        yield
-    finally:
-        os.environ[switch] = before
 
 
 def _open(path: Path, device: torch.device) -> tuple[Any, dict[str, str]]:
@@ -236,8 +225,7 @@ def _open(path: Path, device: torch.device) -> tuple[Any, dict[str, str]]:
         try:
             if is_script:
                 return torch.jit.load(file, map_location=device, _extra_files=extras), extras
-            with _without_pickles(path):
-                return _moved_program(torch.export.load(file, extra_files=extras), device), extras
+            return _open_program(path, extras, device), extras
         except UnpicklingError:
             raise UserError(
                 f"{path} holds a pickle or compiled code, which can do anything when it is opened. "
@@ -272,29 +260,20 @@ def _constants(stored: ScriptModule | ExportedProgram) -> list[object]:
         values = tree_leaves(stored.example_inputs)
     return tree_leaves([[*v.shape] if isinstance(v, Tensor) else v for v in values])
 
-
-def _logits_in(output: object) -> object:
-    if isinstance(output, dict):
-        return output.get("logits")
-    return output[0] if isinstance(output, tuple | list) and output else output
-
 # %% ../../../nbs/lib/families/scripted/model_files.ipynb #8037d6b9
-def _save_script(module: ScriptModule, extras: dict[str, str], path: Path) -> None:
+def _write(stored: ScriptModule | ExportedProgram, extras: dict[str, str], path: Path) -> None:
     packed = io.BytesIO()
-    torch.jit.save(module, packed, _extra_files=extras)
+    if isinstance(stored, ScriptModule):
+        torch.jit.save(stored, packed, _extra_files=extras)
+    else:
+        for part in _graphs(stored.graph_module):
+            for node in part.graph.nodes:
+                node.meta.pop("stack_trace", None)
+        torch.export.save(stored, packed, extra_files=extras)
     with zipfile.ZipFile(packed) as whole, zipfile.ZipFile(path, "w") as stripped:
         for entry in whole.infolist():
             if not entry.filename.endswith(".debug_pkl"):
                 stripped.writestr(entry.filename, whole.read(entry), entry.compress_type)
-
-
-def _save_program(program: ExportedProgram, extras: dict[str, str], path: Path) -> None:
-    for part in _graphs(program.graph_module):
-        for node in part.graph.nodes:
-            node.meta.pop("stack_trace", None)
-    packed = io.BytesIO()
-    torch.export.save(program, packed, extra_files=extras)
-    path.write_bytes(packed.getbuffer())
 
 # %% ../../../nbs/lib/families/scripted/model_files.ipynb #2c8e1d08
 _NARROW = {torch.float16, torch.bfloat16}
@@ -330,12 +309,10 @@ class ModelFile(nn.Module):
         constants = _constants(stored)
         self.baked_devices = sorted({str(c) for c in constants if isinstance(c, torch.device)})
         self.baked_numbers = {c for c in constants if type(c) is int}
-        self.stored_dtypes: Counter[str] = Counter()
-        all_locked = not any(weight.requires_grad for weight in self.parameters())
-        for weight in self.parameters():
-            self.stored_dtypes[str(weight.dtype).removeprefix("torch.")] += weight.numel()
-            if all_locked and weight.is_floating_point():  # as is usual before tracing
-                weight.requires_grad_(True)
+        self.stored_dtypes = {str(w.dtype).removeprefix("torch.") for w in self.parameters()}
+        if not any(weight.requires_grad for weight in self.parameters()):  # usual before tracing
+            for weight in self.parameters():
+                weight.requires_grad = weight.is_floating_point()
         _widen(self)
         self.eval()
 
@@ -349,11 +326,14 @@ class ModelFile(nn.Module):
         """The logits (rows, length, vocabulary) of token ids (rows, length)."""
         try:
             with torch.jit.optimized_execution(False):
-                logits = _logits_in(self.inner(ids))
+                logits = self.inner(ids)
         except Exception as error:
             raise self._explained(_cause(error), ids) from None
+        match logits:
+            case {"logits": inside} | [inside, *_]:
+                logits = inside
         if not (isinstance(logits, Tensor) and logits.ndim == 3 and logits.shape[:2] == ids.shape):
-            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            found = getattr(logits, "shape", type(logits))
             raise self._explained(f"it gives {found}, not logits [rows, length, vocabulary]", ids)
         return logits
 
@@ -381,7 +361,7 @@ class ModelFile(nn.Module):
                 _drop_dtype_checks(stored.graph_module)
         load_weights(weights_of(module), weights_of(self.inner), self.path)
         with warnings.catch_warnings(action="ignore"):
-            (_save_script if self.is_script else _save_program)(stored, extras, path)
+            _write(stored, extras, path)
 
     def on(self, device: torch.device) -> Self:
         """This model on `device`. Use it in place of `to`, which leaves the constants behind."""
@@ -434,13 +414,11 @@ def _size_problem(model: ModelFile, wanted: int, failure: CallFailed) -> str:
             f"{model.name} has a batch size of {rows}{also} baked in, as tracing or exporting can "
             f"do. Please {_SAVE_AGAIN}."
         )
-    if is_fixed:
+    if is_fixed or wanted <= length:
         return (
             f"{model.name} has a length of {length} baked in, as tracing or exporting can do, and "
             f"max_seq_len is {wanted}. Set max_seq_len to {length}, or {_SAVE_AGAIN}."
         )
-    if wanted <= length:
-        return f"{failure} Set max_seq_len to {length}, which works."
     most = bisect_left(range(wanted), True, length, key=lambda n: not runs(1, n)) - 1
     return (
         f"{model.name} takes at most {most} tokens, not {wanted}. Set max_seq_len to {most} "
@@ -518,9 +496,8 @@ class Inspection(NamedTuple):
 
 def inspect_model(opened: ModelFile, length: int, tokens: int) -> Inspection:
     """Try a file on windows of `length` from a tokenizer of `tokens`, or say why it fails."""
-    dtypes = opened.stored_dtypes
     baked = opened.baked_devices
-    if not dtypes:
+    if not (count := sum(map(torch.numel, opened.parameters()))):
         raise UserError(
             f"{opened.name} has no parameters: it was frozen, which turns weights into "
             "constants. Ask for the model as it was before torch.jit.freeze or "
@@ -537,8 +514,8 @@ def inspect_model(opened: ModelFile, length: int, tokens: int) -> Inspection:
     report = {
         "format": "TorchScript" if model.is_script else "torch.export",
         "devices": f"on {opened.device}; baked in: {', '.join(baked) or 'none'}",
-        "dtypes": ", ".join(dtypes),
-        "parameters": f"{dtypes.total():,}; {trained:,} get a gradient",
+        "dtypes": ", ".join(sorted(opened.stored_dtypes)),
+        "parameters": f"{count:,}; {trained:,} get a gradient",
         "vocabulary": f"{vocab_size:,}",
         "trial": f"forward and backward work, on {length} tokens {lengths}",
     }
