@@ -144,7 +144,7 @@ class GPTConfig(TextConfig):
     def preset_values(cls, preset: str, given: dict[str, Any]) -> dict[str, Any]:
         size = size_of(given.get("data_path") or sample_path("plays"))
         values = cls.presets[preset] | (_SMALL_TEXT if size < 2e6 and preset == "cpu" else {})
-        if preset == "smoke" or "data_path" not in given or given.keys() & set(LENGTH):
+        if preset == "smoke" or "data_path" not in given or given.keys() & LENGTH:
             return values
         planned = asdict(cls()) | values | given
         factors = ("total_steps", "batch_size", "accumulate_steps", "max_seq_len")
@@ -174,11 +174,14 @@ def _tokenizer_name(config: GPTConfig) -> str | None:
     return base
 
 # %% ../../nbs/lib/recipes/gpt.ipynb #49842ea0
-def _sizes_for(config: GPTConfig) -> dict[str, int]:
+def _sizes_for(config: GPTConfig, tokens: int = 0) -> dict[str, int]:
+    """`tokens` is the size of the tokenizer, once that is known."""
     sizes = {name: getattr(config, name) for name in GPTShape.__dataclass_fields__}
     if config.base_model and not Path(locate(config.base_model)).is_file():
         given = {name: size for name, size in sizes.items() if size and config.was_given(name)}
         return asdict(shape_of(config.base_model)) | given
+    if tokens and config.tokenizer_path and not config.was_given("vocab_size"):
+        sizes["vocab_size"] = math.ceil(tokens / 64) * 64  # GPUs like round sizes
     chosen = config.experts_per_token
     if not config.was_given("experts_per_token") or config.n_experts == 1:
         chosen = min(chosen, config.n_experts)
@@ -262,26 +265,20 @@ class GPTRecipe(TextRecipe[GPTConfig]):
 
     @classmethod
     def prepare(cls, config: GPTConfig, parts: Parts, assets: Path) -> None:
-        sizes = _sizes_for(config)
         tokenizer, _ = cls.tokenizer_and_window(config, parts.train)
         if (path := config.tokenizer_path) and not _tokenizer_name(config):
             notice(f"{path} did not exist, so a tokenizer was trained and saved there.")
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             tokenizer.backend_tokenizer.save(path)
-        fixed = config.was_given("vocab_size") or (
-            config.base_model and not Path(config.base_model).is_file()
-        )
-        if config.tokenizer_path and not fixed:
-            sizes["vocab_size"] = math.ceil(len(tokenizer) / 64) * 64  # GPUs like round sizes
-        if rows_needed(tokenizer) > sizes["vocab_size"]:
+        shape = GPTShape(**_sizes_for(config, len(tokenizer)))
+        if rows_needed(tokenizer) > shape.vocab_size:
             raise UserError(
-                f"The tokenizer has {len(tokenizer)} tokens but vocab_size is "
-                f"{sizes['vocab_size']}. Leave vocab_size out, "
-                "or give the tokenizer that belongs to the model."
+                f"The tokenizer has {len(tokenizer)} tokens but vocab_size is {shape.vocab_size}. "
+                "Leave vocab_size out, or give the tokenizer that belongs to the model."
             )
         if config.packing and tokenizer.eos_token_id is None:
             raise UserError("packing needs a tokenizer with an end token, to tell documents apart.")
-        write_json(assets / "shape.json", asdict(GPTShape(**sizes)))
+        write_json(assets / "shape.json", asdict(shape))
         tokenizer.save_pretrained(assets)
 
     @classmethod

@@ -149,13 +149,12 @@ def balance(routings: Sequence[Routing], mask: Tensor) -> tuple[Tensor, Tensor]:
     Both are per layer: (layers,) and the (layers, experts) count of tokens received.
     """
     probabilities, chosen = map(torch.stack, zip(*routings, strict=True))
-    experts = probabilities.size(-1)
     mask = mask[..., None]
-    picked = (chosen[..., None] == torch.arange(experts, device=mask.device)).sum(-2)
+    picked = torch.zeros_like(probabilities).scatter(-1, chosen, 1.0)
     load = (picked * mask).sum(2)  # (layers, batch, experts)
     shares = load / (chosen.size(-1) * mask.sum(1).clamp_min(1))
     offered = (probabilities * mask).sum(2)
-    return experts * (shares * offered).sum((1, 2)), load.sum(1)
+    return load.size(-1) * (shares * offered).sum((1, 2)), load.sum(1)
 
 # %% ../../../nbs/lib/families/gpt/model.ipynb #336059ca
 @torch.no_grad()

@@ -23,19 +23,21 @@ if TYPE_CHECKING:
 
 # %% ../../../nbs/lib/families/gpt/qwen.ipynb #a0b8fba7
 _NAMES = {
-    "embedding.weight": ["embed_tokens.weight"],
-    "norm.weight": ["norm.weight"],
-    "attention_norm.weight": ["input_layernorm.weight"],
-    "attention.qkv.weight": [f"self_attn.{part}_proj.weight" for part in "qkv"],
-    "attention.q_norm.weight": ["self_attn.q_norm.weight"],
-    "attention.k_norm.weight": ["self_attn.k_norm.weight"],
-    "attention.out.weight": ["self_attn.o_proj.weight"],
-    "mlp_norm.weight": ["post_attention_layernorm.weight"],
-    "mlp.gate_up.weight": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
-    "mlp.down.weight": ["mlp.down_proj.weight"],
-    "mlp.router": ["mlp.gate.weight"],
-    "mlp.gate_up": ["mlp.experts.gate_up_proj"],
-    "mlp.down": ["mlp.experts.down_proj"],
+    "embedding.weight": "embed_tokens.weight",
+    "norm.weight": "norm.weight",
+    "attention_norm.weight": "input_layernorm.weight",
+    "attention.qkv.weight": (
+        "self_attn.q_proj.weight self_attn.k_proj.weight self_attn.v_proj.weight"
+    ),
+    "attention.q_norm.weight": "self_attn.q_norm.weight",
+    "attention.k_norm.weight": "self_attn.k_norm.weight",
+    "attention.out.weight": "self_attn.o_proj.weight",
+    "mlp_norm.weight": "post_attention_layernorm.weight",
+    "mlp.gate_up.weight": "mlp.gate_proj.weight mlp.up_proj.weight",
+    "mlp.down.weight": "mlp.down_proj.weight",
+    "mlp.router": "mlp.gate.weight",
+    "mlp.gate_up": "mlp.experts.gate_up_proj",
+    "mlp.down": "mlp.experts.down_proj",
 }
 
 
@@ -46,7 +48,7 @@ def _views(model: GPT) -> dict[str, Tensor]:
         if name.startswith("blocks."):
             _, number, name = name.split(".", 2)
             prefix = f"model.layers.{number}."
-        theirs = [prefix + part for part in _NAMES[name]]
+        theirs = [prefix + part for part in _NAMES[name].split()]
         views |= zip(theirs, weight.detach().chunk(len(theirs)), strict=True)
     return views
 
