@@ -4,12 +4,12 @@
 __all__ = ['Lesson', 'assigned_names', 'read_parameters']
 
 # %% ../nbs/lib/lessons.ipynb #16e30401
-import ast
 import atexit
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from symtable import symtable
 from tempfile import mkdtemp
 from typing import Any
 
@@ -30,26 +30,16 @@ class Lesson:
 
 
 def assigned_names(source: str) -> list[str]:
-    """The names that a cell assigns at its top level."""
+    """The global names that a cell assigns."""
     try:
-        statements = ast.parse(source).body
+        symbols = symtable(source, "cell", "exec").get_symbols()
     except SyntaxError:  # such as a cell of IPython's commands
         return []
-    targets = [t for line in statements if isinstance(line, ast.Assign) for t in line.targets]
-    return [target.id for target in targets if isinstance(target, ast.Name)]
+    return [symbol.get_name() for symbol in symbols if symbol.is_assigned()]
 
 
 def _skip_if_teaching(lines: list[str]) -> list[str]:
     return [] if lines and lines[0].startswith("# teaching") else lines
-
-
-def _choose_cells(steps: list[object], teach: bool) -> None:
-    """`steps` are the functions that IPython passes each cell's lines through."""
-    with suppress(ValueError):
-        steps.remove(_skip_if_teaching)
-    if not teach:
-        steps.append(_skip_if_teaching)
-        say("Cells that begin with `# teaching` are skipped. Set `teach` to True to run them.")
 
 
 def _sample(given: dict[str, Any], usual: str) -> str | None:
@@ -75,13 +65,19 @@ def read_parameters(namespace: dict[str, Any], sample_set: str | None = None) ->
                 raise unknown("parameter", name, declared)
         elif "preset" in names and {"teach", "device"} & set(names):
             declared = names
-    given = {name: namespace[name] for name in declared if namespace[name] is not None}
+    given = {name: namespace[name] for name in declared if namespace.get(name) is not None}
     teach = coerce("teach", given.pop("teach", "data_path" not in given), bool)
     names_data = given.keys() & {"data_path", "val_path", "sample_set"}
     if sample_set and not names_data and (sample := _sample(given, sample_set)):
         given["sample_set"] = sample
     if "get_ipython" in namespace:
-        _choose_cells(namespace["get_ipython"]().input_transformers_cleanup, teach)
+        # The functions that IPython passes each cell's lines through.
+        steps = namespace["get_ipython"]().input_transformers_cleanup
+        with suppress(ValueError):
+            steps.remove(_skip_if_teaching)
+        if not teach:
+            steps.append(_skip_if_teaching)
+            say("Cells that begin with `# teaching` are skipped. Set `teach` to True to run them.")
     scratch = Path(mkdtemp(prefix="trainlib-"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     return Lesson(given, teach, given.get("preset") == "smoke", scratch)

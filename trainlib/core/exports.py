@@ -52,6 +52,9 @@ def keeps_tuning(weights: Iterable[Tensor], dtype: torch.dtype) -> bool:
     return tuning_lost(weights, dtype) < 0.1
 
 # %% ../../nbs/lib/core/exports.ipynb #50bdd61d
+_MOST_LOST = 1 / 3
+
+
 def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
     return [file for pattern in patterns for file in folder.glob(pattern)]
 
@@ -63,19 +66,14 @@ def check_rounding(folder: Path, patterns: Sequence[str], name: str, has_fp16: b
         weights = (w for file in _matching(folder, patterns) for w in load_file(file).values())
         return tuning_lost(weights, DTYPES[name])
 
-    most = 1 / 3
-    if (share := lost(name)) <= most:
-        return
-    problem = f"Rounding to {name} would undo {share:.0%} of the tuning"
-    remedy = "Use dtype fp32"
-    if name == "bf16" and has_fp16:
-        share = lost("fp16")
-        problem += f", and to fp16 {share:.0%}"
-        if share <= most:
-            remedy += " or fp16"
-    for adapter in _matching(folder, ["adapter", "lora"]):
-        remedy += f", or put the adapter in export/{adapter.name}/ on the base"
-    raise UserError(f"{problem}. Nothing was written. {remedy}.")
+    if (share := lost(name)) > _MOST_LOST:
+        remedy = "fp32 or fp16" if has_fp16 and lost("fp16") <= _MOST_LOST else "fp32"
+        for adapter in _matching(folder, ["adapter", "lora"]):
+            remedy += f", or put the adapter in export/{adapter.name}/ on the base"
+        raise UserError(
+            f"Rounding to {name} would undo {share:.0%} of the tuning. Nothing was written. "
+            f"Use dtype {remedy}."
+        )
 
 
 def cast_weights(folder: Path, patterns: Sequence[str], name: str) -> None:
@@ -176,7 +174,7 @@ def _versions(folder: Path) -> str:
 
 # %% ../../nbs/lib/core/exports.ipynb #22c7d6ec
 _CARD = """\
-# {title}
+# A model from trainlib's `{maker}`
 
 {description}
 
@@ -221,7 +219,6 @@ def write_card(
         _forget_paths(saved)
     values = config.to_dict() | {name: path.name for name, path in config.local_paths().items()}
     values |= in_effect or {}
-    recipe = getattr(config, "recipe", None)
     settings = [
         f"{name}: {json.dumps(values[name], ensure_ascii=False)}"
         for name, item in config.options().items()
@@ -232,7 +229,7 @@ def write_card(
         for name, value in facts.items()
     )
     card = _CARD.format(
-        title=f"A model from trainlib's `{recipe}` recipe" if recipe else "A model from trainlib",
+        maker=getattr(config, "recipe", "fit"),
         description=task.description + _versions(folder),
         data=_data(values) + _passes(facts.get("epochs_done")),
         measures="\n".join(measures),

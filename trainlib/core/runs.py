@@ -13,7 +13,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from .checkpoints import Checkpoints
 from .config import GROUPS, TrainConfig
@@ -97,10 +97,10 @@ def _stored_values(config: TrainConfig) -> dict[str, Any]:
 def write_record(
     config: TrainConfig,
     data: str,
-    in_effect: dict[str, Any] | None = None,
+    in_effect: Mapping[str, object] = {},
     held_out: str = "",
-    outline: Mapping[str, str | None] | None = None,
-    more: Mapping[str, Any] | None = None,
+    outline: Mapping[str, str | None] = {},
+    more: Mapping[str, object] = {},
 ) -> None:
     """Write config.json. `data` is the examples' fingerprint; `in_effect` overrules settings."""
     names = ("trainlib", "torch", "transformers", "accelerate", "diffusers", "bitsandbytes")
@@ -109,12 +109,12 @@ def write_record(
         "recipe": getattr(config, "recipe", None),
         "config": _stored_values(config),
         "given": sorted(filter(config.was_given, config.options())),
-        "in_effect": in_effect or {},
+        "in_effect": in_effect,
         "data": data,
         "held_out": held_out,  # the fingerprint of those examples alone
         "versions": {name: d.version for name in names for d in distributions(name=name)},
-        "outline": outline or {},
-        **(more or {}),
+        "outline": outline,
+        **more,
     }
     write_json(Path(config.save_dir) / "config.json", record)
 
@@ -223,7 +223,7 @@ def take_over(source: Path, step: int, folder: Path) -> None:
     (folder / "summary.json").unlink(missing_ok=True)
 
 # %% ../../nbs/lib/core/runs.ipynb #32b50dbc
-def _lock(folder: Path) -> FileLock:
+def _locked(folder: Path) -> AcquireReturnProxy:
     record_so_far(folder)  # which refuses somebody else's config.json
     for name in sorted({*FOLDERS, *FILES} - set(own_names(folder))):
         raise UserError(
@@ -231,7 +231,12 @@ def _lock(folder: Path) -> FileLock:
         )
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARKER).touch()
-    return FileLock(folder.resolve() / ".lock", timeout=0, is_singleton=True)
+    try:
+        return FileLock(folder.resolve() / ".lock", timeout=0, is_singleton=True).acquire()
+    except Timeout:
+        raise UserError(
+            f"Another process is training in {folder}. Stop it, or use a new save_dir."
+        ) from None
 
 
 @contextmanager
@@ -243,13 +248,8 @@ def claim(config: _C, hardware: Hardware) -> Iterator[_C]:
     folder = Path(config.save_dir)
     with failing_together(hardware), explaining_disk_errors(), ExitStack() as stack:
         with hardware.together():
-            try:
-                if hardware.is_main:
-                    stack.enter_context(_lock(folder))
-            except Timeout:
-                raise UserError(
-                    f"Another process is training in {folder}. Stop it, or use a new save_dir."
-                ) from None
+            if hardware.is_main:
+                stack.enter_context(_locked(folder))
         if source := resume_source(config):
             config = reconcile(config, source[0], resuming=True)
         elif record_so_far(folder):

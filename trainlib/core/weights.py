@@ -6,7 +6,6 @@ __all__ = ['weights_of', 'is_sharded', 'gathered', 'laid_out_like', 'save_weight
 # %% ../../nbs/lib/core/weights.ipynb #7533f33d
 import errno
 import warnings
-from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -69,22 +68,24 @@ def save_weights(weights: Mapping[str, Tensor], path: Path) -> None:
 @torch.no_grad()
 def load_weights(into: Mapping[str, Tensor], weights: Mapping[str, Tensor], source: object) -> None:
     """Copy `weights` into live tensors, or refuse and change nothing."""
-    problems = defaultdict(list)
-    for name in {**into, **weights}:
-        if name not in weights:
-            problems["missing"].append(name)
-        elif name not in into:
-            problems["unexpected"].append(name)
-        elif (found := weights[name].shape) != (wanted := into[name].shape):
-            problems["wrong shape"].append(f"{name} is {list(found)}, not {list(wanted)}")
-    if problems:
-        message = (
+    problems = {
+        "missing": into.keys() - weights,
+        "unexpected": weights.keys() - into,
+        "wrong shape": {
+            f"{name} is {list(found.shape)}, not {list(into[name].shape)}"
+            for name, found in weights.items()
+            if found.shape != into.get(name, found).shape
+        },
+    }
+    if details := "".join(
+        f"\n  {kind} ({len(names)}): {shorten('; '.join(sorted(names)), 400)}"
+        for kind, names in problems.items()
+        if names
+    ):
+        raise UserError(
             f"The weights in {source} do not fit this model. Use the sizes that they were trained "
-            "with, or start afresh in a new save_dir."
+            f"with, or start afresh in a new save_dir.{details}"
         )
-        for kind, names in problems.items():
-            message += f"\n  {kind} ({len(names)}): {shorten('; '.join(names), 400)}"
-        raise UserError(message)
     for name, tensor in into.items():
         tensor.copy_(laid_out_like(tensor, weights[name]))
 
