@@ -18,7 +18,7 @@ from difflib import SequenceMatcher
 from itertools import chain, product, zip_longest
 from pathlib import Path
 from textwrap import shorten
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import soundfile
@@ -246,7 +246,7 @@ class ClipReader(Reader):
     sample_bytes = 6_000_000
 
     @classmethod
-    def sift(cls, config: ClipConfig, folder: Path, files: Sequence[Path]) -> dict[Path, str]:
+    def sift(cls, config: Any, folder: Path, files: Sequence[Path]) -> dict[Path, str]:
         others = [file for file in files if file.suffix.lower() != ".pt"]
         if len(others) < len(files) and not top_tables(folder):
             return dict.fromkeys(others, "the shards are read")

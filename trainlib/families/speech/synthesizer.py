@@ -71,7 +71,7 @@ class Alphabet:
 
     def encode(self, text: str) -> list[int]:
         known = "".join(character for character in plain_text(text) if self._find(character) >= 0)
-        return [self._find(character) for character in plain_text(known)]
+        return list(map(self._find, plain_text(known)))
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(self.characters[number] for number in ids)
