@@ -45,6 +45,15 @@ def test_a_column_of_splits_is_obeyed(tmp_path, name, suffix):
     assert numbers_in(name, data_path=tmp_path, val_split="test")[1] == list(range(50, 60))
 
 
+def test_a_column_of_other_split_names_asks_which_to_train_on(tmp_path):
+    found = rows(range(9), split="train_sft") + rows(range(9, 12), split="test_sft")
+    file = write(tmp_path / "a.csv", found)
+    with pytest.raises(trainlib.UserError, match="Set data_split to one of: train_sft, test_sft"):
+        numbers_in("seq2seq", data_path=file)
+    parts = numbers_in("seq2seq", data_path=file, data_split="train_sft", val_split="test_sft")
+    assert parts == [list(range(9)), [9, 10, 11]]
+
+
 def test_a_column_with_one_split_or_with_none_is_only_a_column(tmp_path):
     for found in (
         rows(range(20), split="test"),

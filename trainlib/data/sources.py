@@ -189,7 +189,7 @@ def _splits_by_column(files: Iterable[Path], how: Reading) -> list[str]:
         except UserError:  # its recipe says what is wrong with it
             if container(table) == "arrow":  # the shards are alike, and each look reads a batch
                 break
-    return list(names) if "train" in names and len(names) > 1 else []
+    return list(names) if len(names) > 1 and any("train" in n.lower() for n in names) else []
 
 # %% ../../nbs/lib/data/sources.ipynb #9ad73116
 def is_hub_name(path: str | Path) -> bool:
