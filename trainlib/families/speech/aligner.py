@@ -85,7 +85,7 @@ class Aligner:
         """Each frame's state, and the misfit. A silence may follow each word but the last."""
         after_words = np.flatnonzero(tokens[:-2, 2] >= 2) + 1
         chain = _chain(torch.from_numpy(np.insert(tokens.numpy(), after_words, 0, axis=0)))
-        pauses = _STATES * (after_words + np.arange(len(after_words)))
+        pauses = np.flatnonzero(chain == 0)[1:-1]
         scores = self.scores(features)
         states = chain[viterbi(scores[:, chain].numpy(), pauses)]
         lost = scores.amax(1) - scores.gather(1, states[:, None])[:, 0]
@@ -107,10 +107,7 @@ class Aligner:
 
     @classmethod
     def fit(
-        cls,
-        clips: Sequence[tuple[Tensor, Tensor]],
-        symbols: int,
-        base: Self | None = None,
+        cls, clips: Sequence[tuple[Tensor, Tensor]], symbols: int, base: Self | None = None
     ) -> Self:
         """From pairs of frames and tokens. A `base` must have the same symbols."""
         pairs = [(cepstra(frames), tokens) for frames, tokens in clips]
@@ -171,7 +168,7 @@ def sayable(
             yield clip, wave, tokens
             continue
         records.skip(clip, f"{Path(clip.file).name} {fault}")
-    if all(clip.place in records.skips for clip in records):
+    if records and all(clip.place in records.skips for clip in records):
         raise UserError(
             f"None of {len(records)} clips can be used. The last, at {records.reasons()[-1]} If "
             "they are only the share that is held out, raise val_share."

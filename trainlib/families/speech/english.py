@@ -9,17 +9,14 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from itertools import filterfalse, pairwise
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from inflect import engine
+from typing import Any
 
 # %% ../../../nbs/lib/families/speech/english.ipynb #numbers
 @cache
-def _inflect() -> "engine":
-    from inflect import engine
+def _inflect() -> Any:  # its own annotations refuse an int
+    import inflect
 
-    return engine()
+    return inflect.engine()
 
 
 def _cardinal(digits: str) -> str:
