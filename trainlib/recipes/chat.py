@@ -5,11 +5,11 @@ __all__ = ['DEFAULT_BASE', 'ChatConfig', 'ChatOptions', 'Replier', 'ChatRecipe']
 
 # %% ../../nbs/lib/recipes/chat.ipynb #c6a63ad8
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..core import upgrade
 from ..core.config import Share, option
-from ..core.errors import UserError, notice
+from ..core.errors import UserError
 from ..core.files import read_json
 from ..core.hardware import is_modern_gpu, pick_device
 from ..core.losses import IGNORE, Loss, token_loss
@@ -28,10 +28,10 @@ from ..core.pretrained import quietly
 from ..core.runs import read_stored
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
-from ..data.files import TABLES, container, sample_path
+from ..data.files import TABLES, sample_path
 from ..data.parts import Parts
+from ..data.questions import as_trained
 from ..data.records import Record, Records
-from ..data.rows import NoSuchColumns, tidy, top_lines
 from ..data.sources import Files, size_of
 from ..data.tokenizers import load_tokenizer, stretches, train_tokenizer
 from ..families.chat import causal, dora
@@ -39,6 +39,7 @@ from ..families.chat.chat_format import ChatFormat, teach_tools
 from ..families.chat.conversations import PASS_TOKENS, Conversation, Conversations, Packs
 from trainlib.families.chat.dialogue import (
     PICTURED,
+    in_turns,
     last_question,
     read_dialogue,
     user_message,
@@ -269,7 +270,7 @@ def _shape_and_format(config: ChatConfig, parts: Parts) -> tuple["PreTrainedConf
         shape = AutoConfig.for_model("llama", tie_word_embeddings=True, **sizes)
     if config.from_config:
         rows = parts.train.store  # also those that are held out
-        texts = (m["content"] for n in range(len(rows)) for m in rows[n].target["messages"])
+        texts = (m["content"] for row in rows for m in row.target["messages"])
         tokenizer = train_tokenizer(texts, shape.get_text_config().vocab_size)
     else:
         tokenizer = load_tokenizer(*names)
@@ -414,11 +415,7 @@ class ChatRecipe(Recipe[ChatConfig]):
         if isinstance(train, Packs):
             shown = train.members[shown[0]]
             survey.unit = "packed rows"
-            filled = talks.lengths.sum() / len(train) / train.width
-            survey.notes = [
-                f"{len(talks):,} conversations fill {filled:.0%} of their rows. Those held out "
-                "are not packed."
-            ]
+            survey.notes = [f"{len(talks):,} conversations are packed, and none of the hold-out."]
         survey.examples = [stretches(chat.tokenizer, *talks.marked(n)) for n in shown]
         survey.lengths = {
             "tokens in a conversation": talks.lengths + 1,
@@ -439,18 +436,8 @@ class ChatRecipe(Recipe[ChatConfig]):
     @classmethod
     def prompts(cls, config: ChatConfig, files: Files, column: str | None) -> list[Record]:
         """Each conversation up to its last reply, if the file has a layout that `train` reads."""
-        [path] = files.paths
-        is_text = container(path) == "text" and not column
-        how = replace(files.how, data_format=config.data_format) if is_text else files.how
-        choices = [[column]] if column else [config.columns, []]
-        if "".join(choices[0]).isdecimal() and not column:  # they would fit almost any file
-            choices.reverse()
-            if is_text and not all("\t" in line for _, line in top_lines(path, how)):
-                choices.pop()
-        for columns in choices:
-            with suppress(UserError if is_text else NoSuchColumns):
-                return cast("list[Record]", list(read_dialogue(path, how, columns, asking=True)))
-        return super().prompts(config, files, column)
+        found = as_trained(read_dialogue, config, config.columns, files, column)
+        return found or super().prompts(config, files, column)
 
     def initialize(self) -> None:
         """Nothing is left to load: `__init__` has the base, and new adapters change nothing."""
@@ -509,21 +496,18 @@ class ChatRecipe(Recipe[ChatConfig]):
         self, records: Records, examples: Conversations, folder: Path
     ) -> Iterator[dict[str, Any]]:
         """For each conversation, its last reply and the model's greedy one."""
-        for start in range(0, len(examples), 256):
-            some = range(len(examples))[start : start + 256]
-            prompts, wanted = zip(*map(examples.last_exchange, some), strict=True)
-            written = Replier(self.model, self.chat).replies(prompts, max(map(len, wanted)) + 16)
-            for n, target, reply in zip(some, wanted, written, strict=True):
-                asked = records[examples.indices[n]].target["messages"][: examples.turns[n]]
-                yield {
-                    "input": last_question(asked),
-                    "target": self.chat.words(target),
-                    "prediction": reply,
-                }
+        prompts, wanted = zip(*map(examples.last_exchange, range(len(examples))), strict=True)
+        written = Replier(self.model, self.chat).replies(prompts, max(map(len, wanted)) + 16)
+        for n, index in enumerate(examples.indices):
+            yield {
+                "input": last_question(records[index].target["messages"][: examples.turns[n]]),
+                "target": self.chat.words(wanted[n]),
+                "prediction": written[n],
+            }
 
     def preview(self, stem: Path) -> list[Path]:
         prompt = self.config.preview_prompt
-        ids = self.chat.encode([{"role": "user", "content": tidy(prompt)}])
+        ids = self.chat.encode(in_turns(prompt))
         if len(ids) >= causal.positions_of(self.model.config):
             return []
         file = stem.with_suffix(".txt")
@@ -534,8 +518,5 @@ class ChatRecipe(Recipe[ChatConfig]):
     def write_export(self, folder: Path) -> None:
         causal.save_merged(self.model, folder, exact=bool(self.export_dtype))
         self.chat.tokenizer.save_pretrained(folder)
-        if dora.has_adapted_experts(self.model):
-            if self.config.progress:
-                notice("The export has no adapter folder: peft cannot adapt stacked experts.")
-        elif not self.config.full_finetune:
+        if not (self.config.full_finetune or dora.has_adapted_experts(self.model)):
             dora.save_for_peft(self.model, self.config.adapter, self.base, folder / "adapter")

@@ -5,7 +5,6 @@ __all__ = ['Seq2SeqConfig', 'Seq2SeqOptions', 'Seq2SeqRecipe']
 
 # %% ../../nbs/lib/recipes/seq2seq.ipynb #2d55c2d1
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
@@ -26,10 +25,11 @@ from ..core.runs import copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
 from ..core.weights import load_weights
-from ..data.files import TABLES, container, existing, sample_path
+from ..data.files import TABLES, existing, sample_path
 from ..data.parts import Parts
+from ..data.questions import as_trained
 from ..data.records import Record, Records, Skip
-from ..data.rows import NoSuchColumns, find_header, tidy, top_lines
+from ..data.rows import tidy
 from ..data.sources import Files, size_of
 from ..data.tokenizers import Tokenizer, load_tokenizer
 from trainlib.families.seq2seq.model import (
@@ -163,16 +163,15 @@ class Seq2SeqConfig(RecipeConfig):
         return sample_path("translation/en_ru.jsonl")
 
     def pretrained_names(self) -> list[str]:
+        base = self.base_model or _SMALL
         if self.from_config:
-            return [] if self.base_model in FLAN_T5 else [str(self.base_model)]
-        in_lesson = None if self.data_path or self.preset == "smoke" else _SMALL  # its tokenizer
-        return list(dict.fromkeys(filter(None, [self.base_model, in_lesson])))
+            return [] if base in FLAN_T5 else [base]
+        is_alone = self.data_path or self.preset == "smoke" or base == _SMALL
+        return [base] if is_alone else [base, _SMALL]  # the lesson shows the small one's tokenizer
 
-    def base(self) -> str:
-        """The pretrained model to start from."""
-        if not self.base_model:
-            raise UserError(f"Give a base_model, such as {_SMALL}, or set from_config.")
-        return self.base_model
+    @property
+    def columns(self) -> list[str]:
+        return [self.text_column, self.target_column]
 
     def targets_of(self, files: Files) -> Path | None:
         """The file whose lines answer those of `files`, if there is one."""
@@ -218,7 +217,7 @@ def _tokenizer_for(config: Seq2SeqConfig, parts: Parts) -> Tokenizer:
         texts = _sides(train) if config.data_path and extend else _texts(train)
         tokenizer = train_unigram(texts, config.new_tokens)
     else:
-        tokenizer = load_tokenizer(config.base())
+        tokenizer = load_tokenizer(config.base_model or _SMALL)
     if extend:
         known = len(tokenizer)
         also = chain([config.prefix], _sides(parts.held))
@@ -258,15 +257,6 @@ def _format_for(
 def _grow(base: Model, tokenizer: Tokenizer, train: Pairs) -> None:
     ids = ((train.ids[2 * n], train.ids[2 * n + 1]) for n in range(len(train)))
     grow_embeddings(base, load_tokenizer(base.name_or_path), tokenizer, ids)
-
-# %% ../../nbs/lib/recipes/seq2seq.ipynb #numbered
-def _is_bare_table(files: Files) -> bool:
-    [path] = files.paths
-    kind = container(path, files.how)
-    if kind == "text":  # a comma there is only a comma
-        return all("\t" in line for _, line in top_lines(path, files.how))
-    headers = [["prompt"], ["text"], ["instruction"], ["input"]]
-    return kind == "csv" and not find_header(path, files.how, headers)
 
 # %% ../../nbs/lib/recipes/seq2seq.ipynb #4437384f
 _LOADING_CODE = """\
@@ -310,33 +300,28 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
 
     @classmethod
     def records(cls, config: Seq2SeqConfig, files: Files) -> Records:
-        columns = config.text_column, config.target_column
-        found = pairs_in_rows(files, columns)
-        source = "rows"
+        columns = config.columns
+        found: Iterator[Record] = (
+            one for path in files.paths for one in pairs_in_rows(path, files.how, columns)
+        )
+        name = "pairs"
         if targets := config.targets_of(files):
             found = pairs_in_lines(files.paths[0], targets, files.how)
-            source = replace(files, paths=(targets,)).fingerprint()
+            name = replace(files, paths=(targets,)).fingerprint()
         usable = (
             one if one.text and one.target else Skip(one.place, f"no {columns[bool(one.text)]}")
             for one in found
         )
-        return Records.cached(usable, files, config.cache, "pairs", columns, source)
+        return Records.cached(usable, files, config.cache, name, columns)
 
     @classmethod
     def prompts(cls, config: Seq2SeqConfig, files: Files, column: str | None) -> list[Record]:
-        # A text file is a list of prompts, unless it is whole pairs.
-        is_text = container(files.paths[0]) == "text" and not column
-        how = replace(files.how, data_format=config.data_format) if is_text else files.how
-        rows = replace(files, how=how)
-        if column or not config.text_column.isdecimal() or _is_bare_table(rows):
-            columns = column or config.text_column, config.target_column
-            with suppress(UserError if is_text else NoSuchColumns):
-                return [Record(*one[:2]) for one in pairs_in_rows(rows, columns, is_text)]
-        return super().prompts(config, files, column)
+        found = as_trained(pairs_in_rows, config, config.columns, files, column)
+        return found or super().prompts(config, files, column)
 
     @classmethod
     def prepare(cls, config: Seq2SeqConfig, parts: Parts, assets: Path) -> None:
-        base = None if config.from_config else load_model(config.base())
+        base = None if config.from_config else load_model(config.base_model or _SMALL)
         shape = base.config if base else architecture(config.base_model)
         tokenizer = _tokenizer_for(config, parts)
         tokenizer.save_pretrained(assets)
@@ -395,9 +380,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
         sources, targets = train.lengths.T
         lengths = {"tokens in a text": sources, "tokens in a target": targets}
         cut = len(train.truncated) + len(held.truncated)
-        names = filter(None, [config.target_path, config.val_target_path])
-        notes = [f"Targets are read from {name}." for name in names]
-        return Survey(len(train), len(held), "pairs", lengths, shown, updates, cut, notes=notes)
+        return Survey(len(train), len(held), "pairs", lengths, shown, updates, cut)
 
     def initialize(self) -> None:
         if self.config.from_config:
@@ -405,7 +388,7 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
         if not self.run_parts:
             self.data()
         assert self.run_parts
-        base = load_model(self.config.base())
+        base = load_model(self.config.base_model or _SMALL)
         train = Pairs(self.run_parts.train, self.tokenizer, self.form, self.config.cache)
         _grow(base, self.tokenizer, train)
         if self.config.rescale_weights and base.config.model_type == "t5":

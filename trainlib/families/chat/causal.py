@@ -10,7 +10,6 @@ import math
 import shutil
 from collections.abc import Sequence
 from copy import copy, deepcopy
-from inspect import signature
 from itertools import takewhile
 from os.path import commonprefix
 from pathlib import Path
@@ -20,18 +19,20 @@ import torch
 import torch.nn.functional as F
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ...core.errors import UserError, notice
 from ...core.exports import keeps_tuning
-from ...core.files import MANIFEST, Manifest, expanded, fingerprint, read_json, write_json
+from ...core.files import Manifest, expanded, fingerprint, read_json, write_json
 from ...core.hardware import import_bitsandbytes
 from ...core.losses import IGNORE, token_loss
 from ...core.pretrained import locate, pretrained, quietly
 from ...data.tokenizers import rows_needed
 from .chat_format import ChatFormat
+from .dialogue import in_turns
 from .dora import Model, merged_weight, standing_still
 from ...models.experts import blocks_for, has_grouped_kernel
-from ...models.sampling import Chooser, Written, in_batches
+from ...models.sampling import Chooser, Written, in_batches, in_step
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -130,10 +131,10 @@ def keep_base(name: str, assets: Path) -> None:
     place = locate(name)
     folder = Path(place).resolve()
     if (folder / "trainlib.json").exists():
-        added = Manifest(folder).foreign() if (folder / MANIFEST).exists() else []
+        exported = Manifest(folder).sizes  # a user may have added large files of their own
         (assets / "base").mkdir()
         for file in folder.iterdir():
-            if file.is_file() and file.name not in (*added, MANIFEST):
+            if file.name in exported or (file.is_file() and not exported):
                 shutil.copyfile(file, assets / "base" / file.name)
         return
     noted = {"place": str(folder), "contents": _contents(folder)}
@@ -163,10 +164,7 @@ def find_base(assets: Path) -> tuple[str, str | None]:
     )
 
 # %% ../../../nbs/lib/families/chat/causal.ipynb #markers
-_PROBE = [
-    {"role": "user", "content": "Hello"},
-    {"role": "assistant", "content": "Hello! How can I help you?"},
-]
+_PROBE = in_turns("Hello", "Hello! How can I help you?")
 
 
 def marker_ids(model: Model, chat: ChatFormat) -> list[int]:
@@ -209,12 +207,9 @@ def _mask(talks: Tensor) -> Tensor:
 
 def last_logits(model: Model, ids: Tensor, count: int, recordable: bool = False) -> Tensor:
     """The logits at the last `count` positions of `ids` (rows, length), padded on the right."""
-    options: dict[str, Any] = {}
-    if "logits_to_keep" in signature(model.forward).parameters:
-        options["logits_to_keep"] = count
-    if recordable and takes_a_mask(model):
-        options["attention_mask"] = _mask(torch.zeros_like(ids[:1])).expand(len(ids), -1, -1, -1)
-    return model(input_ids=ids, use_cache=False, **options).logits[:, -count:]
+    mask = _mask(torch.zeros_like(ids)) if recordable and takes_a_mask(model) else None
+    out = model(input_ids=ids, attention_mask=mask, logits_to_keep=count, use_cache=False)
+    return out.logits[:, -count:]  # a few models keep them all
 
 # %% ../../../nbs/lib/families/chat/causal.ipynb #packed
 def _rounded(values: Tensor, filler: int = 0) -> Tensor:
@@ -258,13 +253,14 @@ def packed_loss(
 @torch.no_grad()
 def check_packable(model: Model) -> None:
     """Refuse a model in which one conversation would reach the next."""
-
-    def loss_after(first: int) -> Tensor:
-        rows = [[first, first, first, 5, 6], [0, 1, 2, 0, 1], [IGNORE, IGNORE, IGNORE, 6, 7]]
-        inputs, positions, labels = torch.tensor(rows, device=model.device).split(1)
-        return packed_loss(model, inputs, positions, labels, inputs.new_ones(1))
-
-    if not torch.allclose(loss_after(8), loss_after(9), rtol=1e-5):
+    ids = torch.tensor([[6, 7, 8, 9, 10]], device=model.device)
+    positions = ids % 3  # the second conversation is the last two tokens
+    labels = ids.where(ids > 8, IGNORE)
+    losses = (
+        packed_loss(model, ids.where(ids > 8, first), positions, labels, ids.new_ones(1))
+        for first in (5, 6)
+    )
+    if not math.isclose(*losses, rel_tol=1e-5):
         raise UserError(
             f"A {model.config.model_type} model cannot keep packed conversations apart. Leave "
             "packing off."
@@ -289,42 +285,32 @@ def stop_at(model: Model, *ends: int) -> None:
         settings.do_sample = True
 
 
-def _aligned(model: Model, prompts: Written, shared: int = 0) -> tuple[Tensor, Tensor]:
-    """The ids, with padding after the first `shared` of each, and the mask that hides it."""
-    width = max(map(len, prompts.values()))
-    rows = [ids[:shared] + [-1] * (width - len(ids)) + ids[shared:] for ids in prompts.values()]
-    padded = torch.tensor(rows, device=model.device)
-    return padded.clamp_min(0), (padded >= 0).long()
-
-
 def _from_shared_opening(model: Model, prompts: Written, count: int, choose: Chooser) -> Written:
-    active = list(prompts)
-    shared = len(commonprefix([ids[:-1] for ids in prompts.values()]))  # noqa: RUF071
-    ids, mask = _aligned(model, prompts, shared)
-    # transformers has renamed this argument, and the output of the same name.
-    name = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
-    options = {"use_cache": True, "logits_to_keep": 1}
-    if shared and len(active) > 1:
-        options[name] = cache = model(ids[:1, :shared], **options)[name]
-        cache.batch_repeat_interleave(len(active))
-        ids = ids[:, shared:]
-    written: Written = {row: [] for row in active}
-    for _ in range(count):
-        positions = (mask.cumsum(1) - 1).clamp_min(0)[:, -ids.size(1) :]
-        out = model(ids, attention_mask=mask, position_ids=positions, **options)
-        options[name] = cache = out[name]
-        tokens = choose(out.logits[:, -1], active)
-        kept = [n for n, token in enumerate(tokens) if token not in ends_of(model)]
-        if not kept:
-            break
-        if len(kept) < len(active):
-            cache.batch_select_indices(ids.new_tensor(kept))
-        for n in kept:
-            written[active[n]].append(tokens[n])
-        active = [active[n] for n in kept]
-        ids = ids.new_tensor(tokens)[kept, None]
-        mask = F.pad(mask[kept], (0, 1), value=1)
-    return written
+    from transformers import DynamicCache
+
+    cache = DynamicCache()
+    opening = commonprefix([ids[:-1] for ids in prompts.values()])  # noqa: RUF071
+    width = max(map(len, prompts.values()))
+    padded = {
+        row: [*opening, *[-1] * (width - len(ids)), *ids[len(opening) :]]
+        for row, ids in prompts.items()
+    }
+
+    def step(ids: Tensor, kept: list[int]) -> Tensor:
+        if 0 < len(kept) < len(cache.layers[0].keys):
+            cache.batch_select_indices(kept)
+        ids = ids.to(model.device)
+        mask = ids >= 0
+        new = slice(cache.get_seq_length(), None)
+        positions = (mask.cumsum(1) - 1).clamp_min(0)
+        # The cache goes by position, since transformers has renamed that argument.
+        out = model(ids[:, new].clamp_min(0), mask, positions[:, new], cache, logits_to_keep=1)
+        return out.logits[:, -1]
+
+    if opening:
+        step(torch.tensor([opening]), [])
+        cache.batch_repeat_interleave(len(prompts))
+    return in_step(step, padded, count, choose, *ends_of(model))
 
 
 def _with_generate(model: Model, prompts: Written, count: int, choose: Chooser) -> Written:
@@ -337,9 +323,12 @@ def _with_generate(model: Model, prompts: Written, count: int, choose: Chooser) 
     ends = ends_of(model)
     model = copy(model)  # to leave out the base's own settings, such as a penalty on repeats
     model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=ends[0])
-    ids, mask = _aligned(model, prompts)
+    ids = pad_sequence([*map(torch.tensor, prompts.values())], True, -1, "left").to(model.device)
     rows = model.generate(
-        input_ids=ids, attention_mask=mask, max_new_tokens=count, logits_processor=[leave_one]
+        input_ids=ids.clamp_min(0),
+        attention_mask=(ids >= 0).long(),
+        max_new_tokens=count,
+        logits_processor=[leave_one],
     )
     replies = (list(takewhile(lambda t: t not in ends, r)) for r in rows[:, ids.size(1) :].tolist())
     return dict(zip(prompts, replies, strict=True))
@@ -353,7 +342,7 @@ def continue_prompts(
     way = _from_shared_opening if takes_a_mask(model) else _with_generate
 
     def write(some: Written) -> Written:
-        longest = max(some, key=lambda row: len(some[row]))
+        longest = next(iter(some))  # they come sorted
         width = len(some[longest])
         if width >= most:
             raise UserError(

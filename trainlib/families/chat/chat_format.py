@@ -18,7 +18,7 @@ from ...core.losses import IGNORE
 from ...core.pretrained import limiting_templates
 from ...data.rows import tidy
 from ...data.tokenizers import Tokenizer, encode
-from .dialogue import REASONING, Message, is_learned
+from .dialogue import REASONING, Message, in_turns, is_learned
 
 # %% ../../../nbs/lib/families/chat/chat_format.ipynb #render
 _PLAIN_TEMPLATE = (
@@ -57,8 +57,7 @@ def _render(
 _HERE = "\ufdd2"  # one of Unicode's non-characters, to find a place in what a template writes
 _THERE = _HERE * 2
 _REASONS = "</?think>|reasoning_content|thinking"  # in a template that has a place for reasoning
-_QUESTION = {"role": "user", "content": "a"}
-_REPLY = {"role": "assistant", "content": "b"}
+_QUESTION, _REPLY = in_turns("a", "b")
 
 
 def _after(asked: str, stored: str) -> str:

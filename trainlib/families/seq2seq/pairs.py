@@ -21,47 +21,31 @@ from ...core.files import cached, fingerprint
 from ...core.losses import IGNORE
 from ...core.samplers import Indices, Rows, length_buckets
 from ...core.task import Batch, Examples
-from ...data.files import Reading, container, numbered_lines
+from ...data.files import USUAL, Reading, container, numbered_lines
+from ...data.questions import PASSAGES, bare_cells, question_in
 from ...data.records import Ragged, Record, Records
-from ...data.rows import column_key, even_cells, find_header, read_rows, tidy, top_lines
-from ...data.sources import Files
+from ...data.rows import Layout, column_key, read_rows, tidy
 from ...data.tokenizers import Tokenizer
 
 # %% ../../../nbs/lib/families/seq2seq/pairs.ipynb #5b3f66b6
-_COLUMNS = ("text", "target")
+_COLUMNS = ["text", "target"]
 _REMEDY = "Set text_column and target_column; with no header, to the columns' numbers, as 1 and 2."
 
 
-def _has_no_header(path: Path, how: Reading) -> bool:
-    kind = container(path, how)
-    if kind not in ("csv", "text") or find_header(path, how, [_COLUMNS]):
-        return False
-    if not (top := top_lines(path, how)):
-        return False
-    delimiter, cells = even_cells(top)
-    names = [column_key(c) for c in cells if re.fullmatch(r"\s*[^\W\d]\w*([ .-]\w+)?\s*", c)]
-    is_table = delimiter == "\t" or kind == "csv"  # prose has commas too
-    return is_table and len(cells) == 2 > len(names) and set(names).isdisjoint(_COLUMNS)
-
-
 def pairs_in_rows(
-    files: Files, columns: tuple[str, str] = _COLUMNS, needs_target: bool = True
+    path: Path, how: Reading = USUAL, columns: Layout = (), asking: bool = False
 ) -> Iterator[Record]:
-    """The text and the target of each row. Either may be empty."""
-    named = {column_key(name).partition(".")[0] for name in columns}
-    beside = [name for name in ("input", "context") if name not in named]
-    for path in files.paths:
-        remedy = _REMEDY
-        if container(path) == "text" and not files.held:
-            remedy += " For two files with a text on each line, set target_path."
-        own = columns
-        if own == _COLUMNS and _has_no_header(path, files.how):
+    """The text and the target of each row. Either may be empty, and if `asking` the target is."""
+    columns = columns or _COLUMNS
+    if columns == _COLUMNS and len(cells := bare_cells(path, how, [columns])) == 2:
+        names = [column_key(c) for c in cells if re.fullmatch(r"\s*[^\W\d]\w*([ .-]\w+)?\s*", c)]
+        if len(names) < 2 and set(names).isdisjoint(columns):
             notice(f"{path.name} has no header: reading column 1 as the text, and 2 as the target.")
-            own = "1", "2"
-        for row in read_rows(path, files.how, [own if needs_target else own[:1]], beside, remedy):
-            text, *target = map(row.text, row.layout)
-            parts = filter(None, [text, *map(row.text, beside)])
-            yield Record(row.place, "\n\n".join(parts), "".join(target))
+            columns = ["1", "2"]
+    # A text file is a list of prompts, unless it is whole pairs.
+    needed = columns[:1] if asking and container(path) != "text" else columns
+    for row in read_rows(path, how, [needed], PASSAGES, _REMEDY):
+        yield Record(row.place, question_in(row, columns), "" if asking else row.text(columns[1]))
 
 
 def pairs_in_lines(path: Path, targets: Path, how: Reading) -> Iterator[Record]:
