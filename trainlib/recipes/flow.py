@@ -5,13 +5,14 @@ __all__ = ['FlowOptions', 'FlowRecipe']
 
 # %% ../../nbs/lib/recipes/flow.ipynb #2baf9125
 import math
+import re
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median_low
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import numpy as np
@@ -24,21 +25,23 @@ from ..core.errors import UserError, notice
 from ..core.files import read_json_as
 from ..core.hardware import pick_device
 from ..core.losses import Loss, MedianBalancer
-from ..core.optimizers import Updater
+from ..core.optimizers import State, Updater
 from ..core.runs import copy_into
-from ..core.samplers import BucketSampler, Indices
-from ..core.task import Batch, Examples, Sums
+from ..core.samplers import BucketSampler, Indices, spaced
+from ..core.task import Batch, Examples, Measures, Sums
 from ..core.weights import load_weights, weights_of
 from ..data.files import existing
 from ..data.parts import Parts
-from ..data.records import Records, evenly
+from ..data.records import Records
 from ..families.flow.judge import scene_marks
 from ..families.flow.matching import NoisyLatents, size_buckets
 from trainlib.families.flow.networks import (
     build_unet,
+    check_unet,
     first_unet,
     latent_source,
     load_part,
+    load_vae,
     prepare_networks,
     save_unet,
     unet_velocity,
@@ -47,7 +50,7 @@ from trainlib.families.flow.networks import (
 from trainlib.families.flow.painter import (
     Painter,
     contact_sheet,
-    copying,
+    distances_to_training,
     save_picture,
     write_pipeline,
     write_previews,
@@ -59,9 +62,11 @@ from trainlib.families.flow.pictures import (
     open_picture,
     refuse_dark,
     sides_of,
+    size_of,
+    to_image,
 )
 from ..families.flow.settings import Brush, FlowConfig
-from ..families.flow.text_encoder import TextEncoder, cut_captions
+from ..families.flow.text_encoder import TextEncoder, token_counts
 from .base import FileOptions, Generate, Prompt, Recipe, Survey, prediction_row
 
 if TYPE_CHECKING:
@@ -96,11 +101,13 @@ class FlowOptions(FileOptions):
 
 
 def _paint(painter: Painter, usual: Brush, prompt: Prompt, options: FlowOptions) -> str:
-    given = {name: getattr(options, name) for name in asdict(usual)}
-    brush = replace(usual, **{name: value for name, value in given.items() if value is not None})
+    given = {name: value for name in vars(usual) if (value := getattr(options, name)) is not None}
+    brush = replace(usual, **given)
     width, height = painter.size
+    text = prompt.text.strip()
+    settings = {"prompt": text} | asdict(brush)
     image = None
-    start: dict[str, Any] = {}
+    strength = 1.0
     if options.image:
         if isinstance(problem := look_at(file := existing(options.image)), str):
             raise UserError(
@@ -110,26 +117,27 @@ def _paint(painter: Painter, usual: Brush, prompt: Prompt, options: FlowOptions)
         step = vae_factor(painter.vae)
         scale = (width * height / math.prod(image.size)) ** 0.5
         width, height = (max(1, round(side * scale / step)) * step for side in image.size)
-        start = {"image": file.name, "strength": options.strength or 0.6}
+        strength = options.strength or 0.6
+        settings.update(image=file.name, strength=strength)
     elif options.strength:
         raise UserError("strength says how much to change a starting picture. Give image too.")
     size = options.width or width, options.height or height
-    text = prompt.text.strip()
     first = secrets.randbits(31) if prompt.seed is None else prompt.seed
     said = []
     for seed, file in enumerate(options.files(Path(options.out or options.default_out)), first):
-        [made] = painter.paint([text], size, brush, seed, image, start.get("strength", 1.0))
-        save_picture(made, file, text, brush, seed, **start)
+        [made] = painter.paint([text], size, brush, seed, image, strength)
+        save_picture(made, file, dict(settings, seed=seed, width=size[0], height=size[1]))
         said.append(f"Wrote {file}, with seed {seed}.")
     return "\n".join(said)
 
 # %% ../../nbs/lib/recipes/flow.ipynb #aaeeba23
 def _check_parts(config: FlowConfig, parts: Parts) -> None:
     refuse_dark(config.data_path or config.val_path, chain(parts.train, parts.held))
-    if config.flip and is_latent(parts.train[0]):
-        raise UserError("flip needs pictures, since latents cannot be mirrored. Leave it out.")
-    if config.flip and config.has_scenes:
-        raise UserError("flip would make 'left of' untrue of a scene. Leave it out.")
+    if config.flip and (config.has_scenes or is_latent(parts.train[0])):
+        raise UserError(
+            "flip would make 'left of' untrue of a scene, and cannot mirror prepared latents. "
+            "Leave it out."
+        )
     for target in (record.target for record in parts.train):
         if target.get("subject") and target["repeats"] < 1000 and not config.folder_repeats:
             name = "{repeats}_{subject} means {repeats} repeats".format(**target)
@@ -138,27 +146,17 @@ def _check_parts(config: FlowConfig, parts: Parts) -> None:
 
 
 def _notes(config: FlowConfig, train: Records) -> Iterator[str]:
-    """For a preview, of the training records with their repeats."""
-    targets = [record.target for record in train]
-    sizes = Counter("{} x {}".format(*target["size"]) for target in targets)
+    """For a preview: the buckets, and what resizing does to the pictures."""
+    sizes = Counter("{} x {}".format(*size_of(record)) for record in train)
     listed = ", ".join(f"{size} ({count:,})" for size, count in sizes.most_common(12))
     yield f"{len(sizes)} buckets: {listed}"
-    if is_latent(train[0]):
-        yield "Sizes are in latents. There is no contact sheet, since that would need the VAE."
-    elif not config.has_scenes:
-        scales = np.array([np.divide(target["size"], target["stored"]) for target in targets])
+    if "stored" in train[0].target:
+        scales = [np.divide(size_of(record), record.target["stored"]) for record in train]
         least, most = np.sort(scales).T
         if enlarged := sum((least if config.pad_pictures else most) > 1):
             yield f"smaller than their bucket, and enlarged: {enlarged:,}"
         if not config.pad_pictures and (cropped := sum(least < 0.8 * most)):
             yield f"cropped by more than a fifth: {cropped:,}. See max_aspect and pad_pictures."
-    if config.limit and config.data_path:
-        yield f"limit keeps only the first {config.limit:,} pictures of the files above."
-    if (pictures := len(set(train.table["position"]))) < len(train):
-        yield f"folder_repeats makes {len(train):,} examples of {pictures:,} pictures."
-    [(caption, count)] = Counter(record.text for record in train).most_common(1)
-    if count > max(2, len(train) / 20):
-        yield f"the commonest caption is {caption[:80]!r}, of {count:,} pictures."
 
 # %% ../../nbs/lib/recipes/flow.ipynb #bb35d84c
 class FlowRecipe(PictureReader, Recipe[FlowConfig]):
@@ -187,7 +185,7 @@ class FlowRecipe(PictureReader, Recipe[FlowConfig]):
         self.balancer = MedianBalancer(shares, config.balance_window)
         self.best_loss = math.inf
         self.previews_per_epoch = config.previews_per_epoch
-        self._judged: dict[str, int] = {}  # the samples that each share was taken of
+        self._marks: dict[str, list[bool]] = {}  # the verdicts behind each share that is measured
         self._has_vae = (assets / "vae").exists()
         name, output = ("picture", "") if self._has_vae else ("latent", ', output_type="latent"')
         self.loading_code = f"""\
@@ -212,12 +210,7 @@ random = torch.Generator().manual_seed(0)
     def examples(self, records: Records, training: bool) -> NoisyLatents:
         config = self.config
         latent_of = latent_source(config, records, self.assets)
-        channels = len(latent_of(records[0]))
-        if channels != self.model.config.in_channels:
-            raise UserError(
-                f"These latents have {channels} channels, but the UNet takes "
-                f"{self.model.config.in_channels}. Encode them with the run's VAE."
-            )
+        check_unet(self.model, len(latent_of(records[0])), self.text.settings.width)
         text = self.text.source(config, {record.text for record in records})
         if not training:
             return NoisyLatents(config, records, latent_of, text)
@@ -242,35 +235,24 @@ random = torch.Generator().manual_seed(0)
         _check_parts(config, parts)
         train = cls.repeated(config, parts.train)
         captions = [record.text for record in train]
-        buckets = size_buckets(sides_of(train))
-        sampler = BucketSampler(buckets, config.examples_per_update, config.seed)
-        batches = [sampler.rows(step + 1).indices for step in range(min(len(sampler), 18))]
+        sampler = BucketSampler(
+            size_buckets(sides_of(train)), config.examples_per_update, config.seed
+        )
         lengths = {"characters in a caption": list(map(len, captions))}
+        shown = [[(captions[row], False)] for row in sampler.rows(1).indices[:4]]
         notes = list(_notes(config, train))
-        cut: dict[str, str] = {}
+        survey = Survey(
+            len(train), len(parts.held), "latents", lengths, shown, len(sampler), notes=notes
+        )
         try:
-            lengths["tokens with the template"], cut = cut_captions(config, captions)
+            counts = lengths["tokens with the template"] = token_counts(config, captions)
+            survey.cut = sum(count > config.max_text_tokens for count in counts)
         except UserError as error:
             notes.append(f"Tokens are not counted, and so no caption counts as cut. {error}")
-        first = list(dict.fromkeys(captions[row] for row in batches[0]))[:4]
-        survey = Survey(
-            len(train),
-            len(parts.held),
-            "latents",
-            lengths,
-            [[(cut.get(caption, caption), False)] for caption in first],
-            len(sampler),
-            sum(caption in cut for caption in captions),
-            notes=notes,
-        )
-        if not is_latent(train[0]):  # from several batches, since each has one bucket
-            shown = {one.key: one for one in train.take(np.concatenate(batches))}
+        if not is_latent(train[0]):
             survey.unit = "pictures"
             survey.media = [media / "pictures.png"]
-            contact_sheet(evenly(list(shown.values()), 18), survey.media[0])
-        if "stored" in train[0].target:
-            widths, heights = np.transpose([record.target["stored"] for record in train])
-            lengths |= {"width as stored": widths, "height as stored": heights}
+            contact_sheet(parts.train.take(spaced(len(parts.train), 18)), *survey.media)
         return survey
 
     @classmethod
@@ -291,7 +273,7 @@ random = torch.Generator().manual_seed(0)
         used = {f"{name}_weight": w * weight.sum() for name, w in self.balancer.weights.items()}
         return Loss(raw["mse"].detach(), raw | used, penalty=self.balancer.combine(raw))
 
-    def describe(self, sums: Sums) -> dict[str, float]:
+    def describe(self, sums: Sums) -> Measures:
         names = ("mse", "mae", "mse_weight", "mae_weight")
         return {name: float(sums[name] / sums["count"]) for name in names}
 
@@ -299,12 +281,12 @@ random = torch.Generator().manual_seed(0)
         self.balancer.update(self.describe(sums))
 
     def painter(self) -> Painter:
-        return Painter(self.model, load_part(self.assets, "vae"), self.text)
+        return Painter(self.model, load_vae(self.assets), self.text)
 
-    def measure_again(self, sums: Sums, examples: Examples, indices: Indices) -> dict[str, float]:
+    def measure_again(self, sums: Sums, examples: Examples, indices: Indices) -> Measures:
         return {"val_mae": self.describe(sums)["mae"]}
 
-    def measure(self, sums: Sums, examples: Examples, indices: Indices) -> dict[str, float]:
+    def measure(self, sums: Sums, examples: Examples, indices: Indices) -> Measures:
         found = self.measure_again(sums, examples, indices)
         config = self.config
         held = self._held_out
@@ -315,12 +297,15 @@ random = torch.Generator().manual_seed(0)
             captions = held.captions(range(len(held))[: config.judged_pictures])
             pictures = painter.paint(captions, painter.size, config.brush)
             for kind, marks in scene_marks(pictures, captions).items():
-                found[f"{kind}_right"] = fmean(marks)
-                self._judged[f"{kind}_right"] = len(marks)
-            return found
-        found |= copying(Painter(self.model, None, self.text), self.shown, held)  # with no VAE
-        distinct = set(self.shown.records.table["position"])
-        self._judged["copied"] = min(config.judged_pictures, len(distinct))
+                self._marks[f"{kind}_right"] = marks
+        else:
+            painter = Painter(self.model, None, self.text)  # nothing is decoded
+            samples, real = distances_to_training(painter, self.shown, held)
+            found["sample_distance"] = median_low(samples)
+            if real:  # some held-out picture has the shape of a training picture
+                usual = found["held_out_distance"] = median_low(real)
+                self._marks["copied"] = [distance < usual / 2 for distance in samples]
+        found |= {name: fmean(marks) for name, marks in self._marks.items()}
         if found.get("copied", 0) >= 0.5 and not self._said_memorised:
             self._said_memorised = True
             notice(
@@ -331,7 +316,7 @@ random = torch.Generator().manual_seed(0)
         return found
 
     def shares(self, examples: Examples) -> dict[str, int]:
-        return self._judged
+        return {name: len(marks) for name, marks in self._marks.items()}
 
     def preview(self, stem: Path) -> list[Path]:
         if not self._has_vae:
@@ -343,13 +328,12 @@ random = torch.Generator().manual_seed(0)
     ) -> Iterator[dict[str, Any]]:
         """The target is the picture as the VAE gives it back."""
         painter = self.painter()
-        brush = self.config.brush
         for index, record in enumerate(records):
             row = prediction_row(record.text, folder, index, ".png")
-            [target] = painter.decode(examples.latents([index]))
-            [made] = painter.paint([record.text], (target.size(2), target.size(1)), brush, index)
-            for name, pixels in {"target": target, "prediction": made}.items():
-                save_picture(pixels, folder.parent / row[name], record.text, brush, index)
+            target = examples.latents([index])
+            made = painter.sample([record.text], target, self.config.brush, index)
+            for name, latents in {"target": target, "prediction": made}.items():
+                to_image(*painter.decode(latents)).save(folder.parent / row[name])
             yield row
 
     def wants_export(self) -> bool:
@@ -358,10 +342,10 @@ random = torch.Generator().manual_seed(0)
         self.best_loss = min(self.best_loss, fmean(recent))
         return fmean(recent) <= self.config.save_barrier * self.best_loss
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {"balancer": self.balancer.state_dict(), "best_loss": self.best_loss}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self.balancer.load_state_dict(state["balancer"])
         self.best_loss = state["best_loss"]
 
@@ -376,8 +360,8 @@ random = torch.Generator().manual_seed(0)
         self.balancer.to(device)
 
     def blocks(self) -> list[nn.Module]:
-        lists = (m for n, m in self.model.named_modules() if n.endswith(("resnets", "attentions")))
-        return [block for blocks in lists for block in blocks]
+        named = self.model.named_modules()
+        return [block for name, block in named if re.search(r"(resnets|attentions)\.\d+$", name)]
 
     def in_effect(self) -> dict[str, Any]:
         config = self.config
@@ -385,21 +369,20 @@ random = torch.Generator().manual_seed(0)
         has_pictures = not is_latent(first)
         has_new_vae = has_pictures and not (config.vae_path or config.trained_base)
         is_used = {
-            ("vae_channels", "vae_patch", "vae_steps", "vae_batch_size"): has_new_vae,
-            ("resolution", "bucket_step"): has_pictures,
-            ("max_aspect", "pad_pictures"): has_pictures and not config.has_scenes,
-            ("unet_pointwise",): not config.base_model,
-            ("lora_rank", "lora_alpha"): config.use_lora,
-            ("logit_mean", "logit_std", "noisy_start_steps"): config.time_sampling != "uniform",
-            ("sample_set", "sample_pictures"): not config.data_path,
-            ("scene_things",): config.has_scenes,
-            ("caption_extension", "folder_repeats", "trigger_word"): has_pictures
-            and config.data_path,
-            ("image_column", "text_column"): config.val_path
+            "vae_channels vae_patch vae_steps vae_batch_size": has_new_vae,
+            "resolution bucket_step": has_pictures,
+            "max_aspect pad_pictures": has_pictures and not config.has_scenes,
+            "unet_pointwise": not config.base_model,
+            "lora_rank lora_alpha": config.use_lora,
+            "logit_mean logit_std noisy_start_steps": config.time_sampling != "uniform",
+            "sample_set sample_pictures": not config.data_path,
+            "scene_things": config.has_scenes,
+            "caption_extension folder_repeats trigger_word": has_pictures and config.data_path,
+            "image_column text_column": config.val_path
             or (config.data_path and first.place != first.file),
-            ("keep_tags",): config.shuffle_tags,
+            "keep_tags": config.shuffle_tags,
         }
-        unused = {name: None for names in is_used if not is_used[names] for name in names}
+        unused = {name: None for names in is_used if not is_used[names] for name in names.split()}
         unet = self.model.config
         sizes = {
             "unet_channels": tuple(unet.block_out_channels),

@@ -10,6 +10,7 @@ from functools import cache
 from statistics import fmean
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.errors import UserError
@@ -17,7 +18,7 @@ from .scenes import BACKGROUNDS, CELL, SPARE_THINGS, THINGS, Scene, tile
 
 # %% ../../../nbs/lib/families/flow/judge.ipynb #95300b17
 _KNOWN = ("", *THINGS, *SPARE_THINGS)
-_PLAIN = 12  # an empty cell's root mean square error is under this, of 255
+_PLAIN = 12 * CELL * 3**0.5  # the distance at a root mean square error of 12, of 255
 
 
 @cache
@@ -27,23 +28,22 @@ def _templates(background: str) -> Tensor:
 
 def find_things(picture: Tensor) -> tuple[list[str], str]:
     """What each cell of a byte picture holds, row by row, and the background's colour."""
-    if picture.ndim != 3 or picture.size(1) != picture.size(2) or picture.size(1) % CELL:
+    side = picture.size(-1)
+    if picture.shape != (3, side, side) or side % CELL:
         raise UserError(
             f"The judge reads one square picture whose side is a multiple of {CELL}, and not "
             f"{list(picture.shape)}. Sample at the size of the training scenes."
         )
-    picture = picture.float().cpu()
-    colours = torch.tensor(list(BACKGROUNDS.values()), dtype=torch.float32)
-    nearest = torch.cdist(picture.flatten(1).T, colours).argmin(1)
-    edge = torch.arange(picture.size(1)).add(1) % CELL < 2  # things seldom reach a cell's corners
-    background = list(BACKGROUNDS)[int(nearest[(edge[:, None] & edge).flatten()].mode().values)]
-    cells = picture.unfold(1, CELL, CELL).unfold(2, CELL, CELL).permute(1, 2, 0, 3, 4)
+    cells = F.unfold(picture.float().cpu(), CELL, stride=CELL).T
+    corners = cells.reshape(-1, 3, CELL**2)[..., [0, CELL - 1, -CELL, -1]]  # seldom part of a thing
+    nearest = torch.cdist(corners.mT, Tensor(list(BACKGROUNDS.values()))).argmin(2)
+    background = list(BACKGROUNDS)[nearest.flatten().mode().values]
     templates = _templates(background)
     limits = (templates - templates[0]).norm(dim=1) / 2
-    limits[0] = _PLAIN * templates.size(1) ** 0.5
-    distances, found = torch.cdist(cells.reshape(-1, templates.size(1)), templates).min(1)
-    clear = (distances < limits[found]).tolist()
-    return [_KNOWN[n] if ok else "?" for n, ok in zip(found, clear, strict=True)], background
+    limits[0] = _PLAIN
+    distances, found = torch.cdist(cells, templates).min(1)
+    pairs = zip(distances, found, strict=True)
+    return [_KNOWN[n] if distance < limits[n] else "?" for distance, n in pairs], background
 
 # %% ../../../nbs/lib/families/flow/judge.ipynb #20ea5e2a
 def judge(picture: Tensor, caption: str) -> dict[str, bool]:
@@ -65,9 +65,11 @@ def judge(picture: Tensor, caption: str) -> dict[str, bool]:
 def scene_marks(pictures: Iterable[Tensor], captions: Sequence[str]) -> dict[str, list[bool]]:
     """For each kind of clause, the verdicts on the captions that have one."""
     verdicts = list(map(judge, pictures, captions))
-    kinds = "all", "things", "count", "relation", "background"
-    marks = {kind: [verdict[kind] for verdict in verdicts if kind in verdict] for kind in kinds}
-    return {kind: found for kind, found in marks.items() if found}
+    return {
+        kind: marks
+        for kind in ("all", "things", "count", "relation", "background")
+        if (marks := [verdict[kind] for verdict in verdicts if kind in verdict])
+    }
 
 
 def scene_scores(pictures: Iterable[Tensor], captions: Sequence[str]) -> dict[str, float]:

@@ -5,6 +5,8 @@ __all__ = ['Velocity', 'LatentOf', 'velocity_pair', 'euler_path', 'guided', 'siz
 
 # %% ../../../nbs/lib/families/flow/matching.ipynb #7a8c5ae3
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -17,6 +19,7 @@ from ...core.task import Batch, Examples
 from ...data.records import Record, Records
 from .pictures import sides_of
 from .settings import FlowConfig
+from ...models.sampling import seeded
 
 # %% ../../../nbs/lib/families/flow/matching.ipynb #c8300274
 def velocity_pair(clean: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,44 +73,32 @@ class ResolutionSampler(BucketSampler):
 LatentOf = Callable[[Record], Tensor]
 
 
-def _draw_time(config: FlowConfig, step: int, random: torch.Generator) -> Tensor:
-    if config.time_sampling == "uniform":
-        return torch.rand((), generator=random)
-    mean = config.logit_mean
-    if 0 < step < 2 * config.noisy_start_steps:
-        mean += 2.5 * min(1, 2 - step / config.noisy_start_steps)
-    return (config.logit_std * torch.randn((), generator=random) + mean).sigmoid()
-
-
 def _shuffle_tags(caption: str, keep: int, random: torch.Generator) -> str:
     tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
     order = torch.randperm(len(tags[keep:]), generator=random)
     return ", ".join(tags[:keep] + [tags[keep + place] for place in order])
 
 
+@dataclass(eq=False)
 class NoisyLatents(Examples):
-    """Points on the flow path with their velocities. `text` turns captions into tensors."""
+    """Points on the flow path with their velocities."""
 
     spill = False
 
-    def __init__(
-        self,
-        config: FlowConfig,
-        records: Records,
-        latent_of: LatentOf,
-        text: Callable[[Sequence[str]], Batch],
-        mirrored: LatentOf | None = None,  # used half of the time
-    ) -> None:
-        self.config = config
-        self.records = records
-        self.latent_of = latent_of
-        self.text = text
-        self.mirrored = mirrored
-        sizes = sides_of(records)
-        self.sides = sizes * latent_of(records[0]).size(1) // sizes[0, 0]  # of the latents
+    config: FlowConfig
+    records: Records
+    latent_of: LatentOf
+    text: Callable[[Sequence[str]], Batch]  # turns captions into tensors
+    mirrored: LatentOf | None = None  # used half of the time
 
     def __len__(self) -> int:
         return len(self.records)
+
+    @cached_property
+    def sides(self) -> Indices:
+        """(records, 2): the height and the width of each latent."""
+        sizes = sides_of(self.records)
+        return sizes * self.latents([0]).size(2) // sizes[0, 0]
 
     def buckets(self) -> Indices:
         return size_buckets(self.sides)
@@ -120,14 +111,19 @@ class NoisyLatents(Examples):
 
     def batch(self, rows: Rows) -> Batch:
         config = self.config
+        mean = config.logit_mean
+        if 0 < rows.step < 2 * config.noisy_start_steps:
+            mean += 2.5 * min(1, 2 - rows.step / config.noisy_start_steps)
         clean = self.latents(rows.indices)
         captions = self.captions(rows.indices)
         noise = torch.empty_like(clean)
         t = torch.empty(len(rows))
-        random = torch.Generator()
-        for row, seed in enumerate(rows.seeds()):
-            noise[row].normal_(generator=random.manual_seed(seed))
-            t[row] = _draw_time(config, rows.step, random)
+        for row, random in enumerate(map(seeded, rows.seeds())):
+            noise[row].normal_(generator=random)
+            if config.time_sampling == "uniform":
+                t[row] = torch.rand((), generator=random)
+            else:
+                t[row] = (config.logit_std * torch.randn((), generator=random) + mean).sigmoid()
             if not rows.step:
                 continue
             if torch.rand((), generator=random) < config.caption_dropout:

@@ -18,6 +18,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from io import BytesIO
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -33,7 +34,7 @@ from xxhash import xxh3_64_hexdigest
 from ...core.errors import UserError
 from ...core.files import cached, checksum, fingerprint, remove_folder
 from ...core.samplers import Indices
-from ...data.files import TABLES
+from ...data.files import TABLES, suffix_of
 from ...data.media import Item, Media, first_text
 from ...data.parts import Reader
 from ...data.records import Ragged, Read, Record, Records, Skip
@@ -45,7 +46,6 @@ from .settings import FlowConfig, Size
 _BITS = 258  # this and the next two are TIFF's tags
 _WHITE = 281
 _SUBFILE = 254
-_BLACK = "its values stay below 4,096 of 65,535, so it is black: if it has 12 bits, multiply by 16"
 
 
 def _grey_bytes(values: NDArray[Any], white: int) -> NDArray[Any]:
@@ -57,8 +57,6 @@ def _grey_bytes(values: NDArray[Any], white: int) -> NDArray[Any]:
         if -0.1 * white <= least and most <= 1.1 * white and not 1.1 < most < 255 / 16:
             return (values * (255 / white)).round()
     elif least >= 0 and most <= 65_535:
-        if white == 65_535 and 0 < most < 4096:
-            raise ValueError(_BLACK)
         return values.astype(np.int32) * 256 // (max(white, most) + 1)
     raise ValueError(f"its values run from {least:g} to {most:g}: rescale them to 0 to 1")
 
@@ -102,12 +100,18 @@ def open_picture(file: str | Path | IO[bytes]) -> Image.Image:
         has_16_bits = re.search(r"(RGBA?|LA);16[BLN]", str(stored.tile))  # which Pillow cuts to 8
         picture = ImageOps.exif_transpose(stored)
     profile = picture.info.get("icc_profile")
-    is_deep_grey = False
+    brightest = float(np.asarray(picture.convert("RGB")).max()) if has_16_bits else 0  # of 255
     if picture.mode[0] in "IF":
         [white] = np.ravel(tags.get(_WHITE, 2 ** min(tags.get(_BITS, [16])[0], 16) - 1)).tolist()
-        is_deep_grey = picture.mode != "F" and white == 65_535
-        grey = _grey_bytes(np.asarray(picture), white)
-        picture = Image.fromarray(grey.clip(0, 255).astype(np.uint8))
+        values = np.asarray(picture)
+        if picture.mode != "F" and white == 65_535:
+            brightest = values.max() / 256
+        picture = Image.fromarray(_grey_bytes(values, white).clip(0, 255).astype(np.uint8))
+    if 0 < brightest < 16:
+        raise ValueError(
+            "its values stay below 4,096 of 65,535, so it is black: if it has 12 bits, multiply "
+            "by 16"
+        )
     mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(picture.mode, "RGB")
     transform = _to_srgb(profile, mode) if isinstance(profile, bytes) else None
     alpha = None
@@ -115,13 +119,8 @@ def open_picture(file: str | Path | IO[bytes]) -> Image.Image:
         picture = picture.convert("RGBA")
         alpha = picture.getchannel("A")
     picture = transform.apply(picture.convert(mode)) if transform else picture.convert("RGB")
-    brightest = int(np.asarray(picture).max()) if has_16_bits or is_deep_grey else 0
-    if has_16_bits and 0 < brightest < 16:
-        raise ValueError(_BLACK)
     if alpha:
-        picture.putalpha(alpha)
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
-        picture = picture.convert("RGB")
+        picture.paste("white", mask=ImageOps.invert(alpha))
     picture.info = {"stored": picture.size, "brightest": brightest, "recoloured": bool(transform)}
     return picture
 
@@ -174,7 +173,7 @@ def with_bar(items: Sequence[_T], what: str, config: FlowConfig) -> Iterable[_T]
         what,
         file=sys.stdout,
         bar_format="{desc} {percentage:.0f}%, {remaining} left",
-        mininterval=1 if sys.stdout.isatty() else 10,
+        mininterval=5,
         delay=3,
         disable=not config.progress,
     )
@@ -221,10 +220,8 @@ def clean_caption(caption: str, config: FlowConfig) -> str:
         return caption[1:].lstrip()
     if caption.casefold().split()[:1] == [config.uncaptioned_word.casefold()]:
         return ""
-    for opening in config.strip_openings:
-        if caption.casefold().startswith(opening.casefold()):
-            return caption[len(opening) :].lstrip()
-    return caption
+    openings = "|".join(map(re.escape, config.strip_openings))
+    return re.sub(rf"(?i)^({openings})\s*", "", caption)
 
 # %% ../../../nbs/lib/families/flow/pictures.ipynb #1615920b
 def _described(config: FlowConfig, items: Iterable[Item], folder: Path) -> Iterator[Record | Skip]:
@@ -250,10 +247,9 @@ def _described(config: FlowConfig, items: Iterable[Item], folder: Path) -> Itera
             yield record._replace(key=checksum(item.file))
 
 
-def _looks(files: Sequence[str]) -> list[NDArray[np.uint8]]:
+def _looks(files: Sequence[str]) -> list[bytearray]:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        looks = pool.map(look_at, files)
-    return [np.frombuffer(json.dumps(look).encode(), np.uint8) for look in looks]
+        return [bytearray(json.dumps(look), "ascii") for look in pool.map(look_at, files)]
 
 
 def _opened(config: FlowConfig, found: Sequence[Record | Skip]) -> Iterator[Record | Skip]:
@@ -267,8 +263,8 @@ def _opened(config: FlowConfig, found: Sequence[Record | Skip]) -> Iterator[Reco
             yield Skip(one.place, look, one)
         else:
             width, height = look["stored"]
-            misfits = {(w, h): abs(math.log(w * height / h / width)) for w, h in config.buckets}
-            one.target.update(look, size=min(misfits, key=misfits.__getitem__))
+            misfits = [abs(math.log(w * height / h / width)) for w, h in config.buckets]
+            one.target.update(look, size=config.buckets[np.argmin(misfits)])
             yield one
 
 # %% ../../../nbs/lib/families/flow/pictures.ipynb #00bb3c27
@@ -282,17 +278,14 @@ def mapped_latents(file: str | Path) -> pa.ChunkedArray | None:
 
 
 def latent_at(column: pa.ChunkedArray, row: int) -> Tensor:
-    """(channels, height, width). A cell that holds anything else gives a ValueError."""
+    """(channels, height, width), if that is what the cell holds."""
     values = column.slice(row, 1).chunks[-1]
     values = getattr(values, "storage", values)
     shape = []
     while hasattr(values.type, "value_type") and (lists := len(values)):
         values = values.flatten()
         shape.append(len(values) // lists)
-    if len(shape) < 3 or not len(values):
-        raise ValueError(f"its shape is {shape}")
-    numbers = values.to_numpy(zero_copy_only=False).astype(np.float32)
-    return torch.from_numpy(numbers.reshape(shape[-3:]))
+    return torch.from_numpy(np.array(values, np.float32).reshape(shape[-3:]))
 
 
 def is_latent(record: Record) -> bool:
@@ -312,25 +305,24 @@ def _latent_records(config: FlowConfig, files: Files, limit: int | None) -> Iter
             continue
         file, _, number = row.place.rpartition(", row ")
         index = int(number) - 1
-        try:
+        depth = width = 0
+        with suppress(ValueError, TypeError, AttributeError):
             latent = latent_at(column_of(file), index)
-            channels = channels or len(latent)
-            if len(latent) != channels:
-                raise ValueError(f"it has {len(latent)} channels")
-        except (ValueError, TypeError, AttributeError) as error:
+            depth, height, width = latent.shape
+        channels = channels or depth
+        if not width or depth != channels:
             raise UserError(
-                f"{row.place}: 'vae' is no latent ({error}). Every latent must be channels x "
+                f"{row.place}: 'vae' is no latent like the others. Every latent must be channels x "
                 "height x width, with the same channels."
-            ) from None
-        _, height, width = latent.shape
+            )
         target = {"row": index, "channels": channels, "size": (width, height)}
         key = xxh3_64_hexdigest(latent.numpy().data, seed=width)
         yield Record(row.place, clean_caption(caption, config), target, key, file)
 
 
 def _read_latents(config: FlowConfig, files: Files, limit: int | None) -> Records:
-    states = {str(path): path.stat() for path in files.paths}
-    stamps = {name: (s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states.items()}
+    stamp = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns")
+    stamps = {str(path): stamp(path.stat()) for path in files.paths}
     rules = config.text_column, config.exclude_prefixes, config.strip_openings
     found = _latent_records(config, files, limit)
     unread = replace(files, paths=())  # so that their contents are not hashed at each start
@@ -354,45 +346,19 @@ UNSEEN = [
     "red square",
     "purple square",
 ]
-_SUFFIXES = (
-    ".png",
-    ".apng",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".jpe",
-    ".pjpeg",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-)
-_UNREAD = (".heic", ".heif", ".jxl", ".psd", ".svg", ".dng", ".cr2", ".cr3", ".nef", ".arw")
-_COLUMNS = (
-    "file_name",
-    "image",
-    "img",
-    "picture",
-    "photo",
-    "jpg",
-    "png",
-    "webp",
-    "image_path",
-    "filename",
-    "file",
-    "path",
-)
-_CAPTIONS = ("text", "caption", "prompt", "captions", "description", "txt", "sentence")
+_READABLE = ".png .apng .jpg .jpeg .jfif .jpe .pjpeg .webp .avif .bmp .gif .tif .tiff".split()  # noqa: SIM905
+_UNREAD = ".heic .heif .jxl .psd .svg .dng .cr2 .cr3 .nef .arw".split()  # noqa: SIM905
+_SUFFIXES = _READABLE + _UNREAD
+_COLUMNS = "file_name image img picture photo jpg png webp image_path filename file path"
+_CAPTIONS = "text caption prompt captions description txt sentence"
 
 
 def _media(config: FlowConfig) -> Media:
     return Media(
         config,
-        _SUFFIXES + _UNREAD,
-        [config.image_column] if config.image_column else _COLUMNS,
-        [config.text_column] if config.text_column else _CAPTIONS,
+        _SUFFIXES,
+        [config.image_column] if config.image_column else _COLUMNS.split(),
+        [config.text_column] if config.text_column else _CAPTIONS.split(),
         [config.caption_extension] if config.caption_extension else [".txt", ".caption"],
         "Set image_column and text_column, or trigger_word if there are no captions. Prepared "
         "latents need a column 'vae'.",
@@ -405,19 +371,19 @@ def _emoji(count: int | None) -> list[Item]:
     files = emoji_files()
     names = np.random.default_rng(0).permutation(list(files)).tolist()
     names.sort(key=lambda name: name not in COLOURED_SHAPES)
-    return [Item(name, files[name], name, {}, name=files[name].name) for name in names[:count]]
+    return [Item(name, files[name], name, {}) for name in names[:count]]
 
 
 class PictureReader(Reader):
     """Reads pictures, prepared latents, or one of the two samples."""
 
-    suffixes = (*_SUFFIXES, *_UNREAD, *TABLES, ".txt", ".caption")
+    suffixes = (*_SUFFIXES, *TABLES, ".txt", ".caption")
     sample_bytes = 24_000_000
 
     @classmethod
     def sift(cls, config: FlowConfig, folder: Path, files: Sequence[Path]) -> dict[Path, str]:
-        readable = {file.with_suffix("") for file in files if file.suffix.lower() in _SUFFIXES}
-        unread = (file for file in files if file.suffix.lower() in _UNREAD)
+        readable = {file.with_suffix("") for file in files if suffix_of(file) in _READABLE}
+        unread = (file for file in files if suffix_of(file) in _UNREAD)
         converted = {f: "it has a readable copy" for f in unread if f.with_suffix("") in readable}
         return _media(config).sift(folder, files) | converted
 

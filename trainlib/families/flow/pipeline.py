@@ -6,15 +6,16 @@ __all__ = ['FlowPipeline']
 # %% ../../../nbs/lib/families/flow/pipeline.ipynb #74efaed4
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from diffusers import DiffusionPipeline, ImagePipelineOutput
 from diffusers.image_processor import VaeImageProcessor
 from diffusers.loaders import StableDiffusionLoraLoaderMixin
 from diffusers.utils.torch_utils import randn_tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel
 
-from .text_encoder import caption_template, caption_tokens
+from .networks import vae_factor, vae_patch
+from .text_encoder import caption_batch, caption_states, caption_template
 
 # %% ../../../nbs/lib/families/flow/pipeline.ipynb #07204f92
 class FlowPipeline(DiffusionPipeline, StableDiffusionLoraLoaderMixin):
@@ -50,27 +51,21 @@ class FlowPipeline(DiffusionPipeline, StableDiffusionLoraLoaderMixin):
             return tuple(parts)
         return tuple(part and {f"unet.{k}": v for k, v in part.items()} for part in parts)
 
-    def encode_prompt(self, prompt: str) -> torch.Tensor:
-        """The states (1 + tokens, width) that the UNet attends to, the pooled one first."""
+    def encode_prompt(self, prompts: list[str]) -> dict[str, torch.Tensor]:
+        """The UNet's arguments for these prompts: their states and a mask."""
         settings = self.config.conditioning
         template = caption_template(self.tokenizer)
-        ids, own = caption_tokens(self.tokenizer, template, prompt, settings["max_tokens"])
-        model = self.text_encoder
-        reader = model.get_encoder() if model.config.is_encoder_decoder else model
-        tokens = torch.tensor([ids], device=self._execution_device)
-        layers = reader(tokens, output_hidden_states=True).hidden_states
-        [states] = layers[(settings["layers"] or -1) - 1].float()
-        kinds = [states[-1:], states[own] if settings["mask_template"] else states]
-        if self.config.statistics:
-            mean, std = (states.new_tensor(self.config.statistics[key]) for key in ("mean", "std"))
-            kinds = [(kind - mean[n]) / std[n] for n, kind in enumerate(kinds)]
-        return torch.cat(kinds)
-
-    def _text(self, prompts: list[str], copies: int) -> dict[str, torch.Tensor]:
-        rows = [row for prompt in prompts for row in [self.encode_prompt(prompt)] * copies]
-        states = pad_sequence(rows, batch_first=True).to(self.unet.dtype)
-        mask = pad_sequence([row.new_ones(len(row)) for row in rows], batch_first=True)
-        return {"encoder_hidden_states": states, "encoder_attention_mask": mask}
+        tokens = caption_batch(
+            self.tokenizer, template, prompts, settings["max_tokens"], settings["mask_template"]
+        )
+        tokens = {name: values.to(self._execution_device) for name, values in tokens.items()}
+        states = caption_states(
+            self.text_encoder, tokens, settings["layers"], self.config.statistics
+        )
+        return {
+            "encoder_hidden_states": states.to(self.unet.dtype),
+            "encoder_attention_mask": tokens["text_mask"],
+        }
 
     @torch.no_grad()
     def __call__(
@@ -88,13 +83,9 @@ class FlowPipeline(DiffusionPipeline, StableDiffusionLoraLoaderMixin):
         """Pictures in `.images`, as "pil", "np", "pt" or "latent". Defaults are the run's own."""
         usual = self.config.sampling
         vae = self.vae
-        patch = 1
-        factor = 8
-        if vae:
-            patch = round((vae.config.out_channels / 3) ** 0.5)
-            factor = patch * 2 ** (len(vae.config.block_out_channels) - 1)
-        elif output_type != "latent":
+        if not vae and output_type != "latent":
             raise ValueError('This model has no VAE. Give it one, or ask for output_type="latent".')
+        factor = vae_factor(vae) if vae else 8
         rows, columns = self.unet.config.sample_size
         height = height or rows * factor
         width = width or columns * factor
@@ -102,12 +93,11 @@ class FlowPipeline(DiffusionPipeline, StableDiffusionLoraLoaderMixin):
             raise ValueError(f"height and width must be multiples of {factor}.")
         scale = usual["guidance"] if guidance_scale is None else guidance_scale
         negative = usual["negative_prompt"] if negative_prompt is None else negative_prompt
-        prompts = [text.strip() for text in ([prompt] if isinstance(prompt, str) else prompt)]
-        count = len(prompts) * num_images_per_prompt
-        wanted = self._text(prompts, num_images_per_prompt)
-        unwanted = self._text([negative], count)
+        prompts = [text.strip() for text in np.repeat(prompt, num_images_per_prompt)]
+        wanted = self.encode_prompt(prompts)
+        unwanted = self.encode_prompt([negative] * len(prompts))
 
-        shape = count, self.unet.config.in_channels, height // factor, width // factor
+        shape = len(prompts), self.unet.config.in_channels, height // factor, width // factor
         latents = randn_tensor(shape, generator, self._execution_device)
         self.scheduler.set_timesteps(num_inference_steps or usual["steps"], latents.device)
         for step in self.progress_bar(self.scheduler.timesteps):
@@ -120,7 +110,7 @@ class FlowPipeline(DiffusionPipeline, StableDiffusionLoraLoaderMixin):
         images = latents
         if output_type != "latent":
             raw = latents / vae.config.scaling_factor + (vae.config.shift_factor or 0)
-            values = torch.pixel_shuffle(vae.decode(raw.to(vae.dtype)).sample, patch)
+            values = torch.pixel_shuffle(vae.decode(raw.to(vae.dtype)).sample, vae_patch(vae))
             images = VaeImageProcessor().postprocess(values, output_type)
         self.maybe_free_model_hooks()
         return ImagePipelineOutput(images)

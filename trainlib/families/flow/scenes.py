@@ -6,6 +6,7 @@ __all__ = ['THINGS', 'SPARE_THINGS', 'BACKGROUNDS', 'CELL', 'Scene', 'emoji_file
 
 # %% ../../../nbs/lib/families/flow/scenes.ipynb #80707afd
 import csv
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from ...core.errors import UserError
@@ -46,8 +47,8 @@ megaphone microphone radio saxophone accordion trumpet violin drum telephone bat
 television camera candle key
 hammer bomb
 """
-THINGS = tuple(_NAMES.split())
-SPARE_THINGS = ("owl", "pineapple", "trophy", "dragon", "parrot", "cupcake", "anchor", "magnet")
+THINGS = _NAMES.split()
+SPARE_THINGS = ["owl", "pineapple", "trophy", "dragon", "parrot", "cupcake", "anchor", "magnet"]
 BACKGROUNDS = {
     "white": (255, 255, 255),
     "grey": (176, 176, 176),
@@ -131,32 +132,26 @@ class Scene:
         return _pick(random, _ON_BACKGROUND).format(text, colour=self.background)
 
     def relation_holds(self, layout: Sequence[str]) -> bool:
-        side = round(len(layout) ** 0.5)
+        side = math.isqrt(len(layout))
         axis = self.relation in ("left", "right")
         first, second = (
             [divmod(cell, side)[axis] for cell, found in enumerate(layout) if found == name]
             for name in self.counts
         )
-        if not (first and second):
-            return False
-        if self.relation in ("left", "above"):
-            return max(first) < min(second)
-        return max(second) < min(first)
+        if self.relation in ("right", "below"):
+            first, second = second, first
+        return max(first, default=side) < min(second, default=0)
 
-    def layout(self, random: Random, side: int = 3) -> list[str]:
-        """One of the ways to put the scene on a grid of `side` by `side` cells."""
+    def plan(self, random: Random, side: int) -> tuple[list[str], str]:
+        """A layout of `side` by `side` cells, and a background, that make the scene true."""
+        background = self.background or _pick(random, list(BACKGROUNDS))
         cells = list(Counter(self.counts).elements())
         cells += [""] * (side**2 - len(cells))
         for _ in range(10_000):
             layout = _shuffled(random, cells)
             if len(cells) == side**2 and (not self.relation or self.relation_holds(layout)):
-                return layout
+                return layout, background
         raise UserError(f"{self.counts} do not fit on {side} x {side} cells. Ask for fewer.")
-
-    def plan(self, random: Random, side: int) -> tuple[list[str], str]:
-        """A layout and a background that make the scene true."""
-        background = self.background or _pick(random, list(BACKGROUNDS))
-        return self.layout(random, side), background
 
     def picture(self, random: Random, side: int = 3) -> Tensor:
         """One of the scene's right pictures, as bytes (3, 16 * side, 16 * side)."""
@@ -173,11 +168,11 @@ def emoji_files() -> dict[str, Path]:
 
 @cache
 def _cut_out(name: str) -> Image.Image:
+    from scipy.ndimage import binary_fill_holes
+
     with Image.open(emoji_files()[name]) as picture:
         square = ImageOps.expand(ImageOps.pad(picture, (60, 60), color="white"), 2, "white")
-    mask = Image.fromarray((np.asarray(square).min(2) < 235).astype(np.uint8) + 1).copy()
-    ImageDraw.floodfill(mask, (0, 0), 0)
-    square.putalpha(mask.point(lambda value: 255 * (value > 0)))
+    square.putalpha(Image.fromarray(binary_fill_holes(np.asarray(square).min(2) < 235)))
     return square.resize((CELL, CELL), Image.Resampling.LANCZOS)
 
 
@@ -191,9 +186,9 @@ def tile(name: str, background: str) -> Tensor:
 
 
 def compose(layout: Sequence[str], background: str) -> Tensor:
-    side = round(len(layout) ** 0.5)
-    tiles = torch.stack([tile(name, background) for name in layout]).unflatten(0, (side, side))
-    return tiles.permute(2, 0, 3, 1, 4).reshape(3, side * CELL, side * CELL)
+    tiles = torch.stack([tile(name, background) for name in layout])
+    rows = [torch.cat(row.unbind(), 2) for row in tiles.split(math.isqrt(len(layout)))]
+    return torch.cat(rows, 1)
 
 # %% ../../../nbs/lib/families/flow/scenes.ipynb #08b594e8
 _COUNTS = [(1,), (2,), (3,), (3,), (1, 1, 1), *[(1, 1)] * 3, *[(2, 1), (1, 2)] * 2]
@@ -214,7 +209,7 @@ def _combinations(scene: Scene) -> set[tuple[str, ...]]:
 
 
 def _record(caption: str, plan: tuple[list[str], str], config: FlowConfig) -> Record:
-    return Record("a scene", caption, {"scene": plan, "size": [config.resolution] * 2}, repr(plan))
+    return Record("a scene", caption, {"scene": plan, "size": (config.resolution,) * 2}, repr(plan))
 
 
 def scene_sets(config: FlowConfig) -> tuple[list[Record], list[Record]]:

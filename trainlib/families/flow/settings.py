@@ -20,7 +20,7 @@ from ...core.pretrained import locate
 from ...data.files import sample_path
 
 # %% ../../../nbs/lib/families/flow/settings.ipynb #9c6b0fda
-_QUICK: dict[str, Any] = {
+_QUICK = {
     "optimizer": "muon",
     "schedule": "linear",
     "warmup_share": 0.03,
@@ -60,7 +60,6 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "sample_pictures": 432,
         "unet_channels": (96,),
         "vae_channels": (8, 16, 32, 64),
-        "vae_steps": 2000,
         "preview_pictures": 15,
         "batch_size": 48,
         "total_steps": 1350,
@@ -73,7 +72,6 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "bucket_step": 16,
         "unet_channels": (256,),
         "vae_channels": (32, 64, 128, 128),
-        "vae_steps": 2000,
         "vae_batch_size": 32,
         "batch_size": 128,
         "total_steps": 3000,
@@ -105,13 +103,13 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # %% ../../../nbs/lib/families/flow/settings.ipynb #4484fab3
-_GRID: dict[str, Any] = {
+_GRID = {
     "bucket_step": 16,
     "val_share": 0.1,
     "vae_patch": 16,
     "unet_pointwise": True,
 }
-_LEARNED: dict[str, Any] = {
+_FORTY_THINGS = {
     **_GRID,
     "text_layers": 13,
     "text_template": "Picture: {}.",
@@ -123,9 +121,6 @@ _LEARNED: dict[str, Any] = {
     "mae_share": 0,
     "judged_pictures": 100,
     "preview_pictures": 8,
-}
-_FORTY_THINGS: dict[str, Any] = {
-    **_LEARNED,
     "resolution": 48,
     "sample_pictures": 32_000,
     "vae_channels": (96,),
@@ -257,8 +252,7 @@ class FlowConfig(RecipeConfig):
         values = cls.presets[preset] | {"pad_pictures": "data_path" not in given}  # emoji, on white
         if "data_path" not in given:
             if given.get("sample_set") == "scenes":
-                values |= _SCENES.get(preset, {})
-                values["save_dir"] = f"runs/flow-scenes-{preset}"
+                values |= _SCENES.get(preset, {}) | {"save_dir": f"runs/flow-scenes-{preset}"}
         elif preset == "gpu" and (given.get("from_config") or not given.get("base_model")):
             # The emoji, and the few pictures that tune a base, are there to be recalled.
             values |= {"patience": 4, "eval_every": 150, "preview_every": 750}
