@@ -7,13 +7,13 @@ __all__ = ['read_record', 'record_so_far', 'read_stored', 'recorded_config', 'wr
 # %% ../../nbs/lib/core/runs.ipynb #5689faac
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from .checkpoints import Checkpoints
 from .config import GROUPS, TrainConfig
@@ -223,7 +223,7 @@ def take_over(source: Path, step: int, folder: Path) -> None:
     (folder / "summary.json").unlink(missing_ok=True)
 
 # %% ../../nbs/lib/core/runs.ipynb #32b50dbc
-def _locked(folder: Path) -> AcquireReturnProxy:
+def _locked(folder: Path) -> AbstractContextManager[object]:
     record_so_far(folder)  # which refuses somebody else's config.json
     for name in sorted({*FOLDERS, *FILES} - set(own_names(folder))):
         raise UserError(
