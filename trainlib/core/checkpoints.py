@@ -79,8 +79,10 @@ class Checkpoints:
 
     def _first_whole(self, steps: Sequence[int], warn: bool) -> int:
         found = next(filter(self.is_whole, steps), 0)
-        if warn and steps and steps[0] != found:
-            notice(f"{self.path(steps[0])} is damaged: going back to step {found}.")
+        for step in steps:
+            if step == found or not warn:
+                break
+            notice(f"{self.path(step)} is damaged: going back to step {found}.")
         return found
 
     def newest(self, warn: bool = False) -> int:
@@ -88,7 +90,7 @@ class Checkpoints:
         return self._first_whole(self.present()[::-1], warn)
 
     def last(self) -> int:
-        """The same, with a notice if a later one is damaged."""
+        """The same, with a notice of each damaged one after it."""
         return self.newest(warn=True)
 
     def measures(self, step: int) -> dict[str, float]:
@@ -142,9 +144,8 @@ class Checkpoints:
     def find(self, which: str | int) -> int:
         """The step that `auto`, `best`, `last` or a number stands for."""
         if not (newest := self.newest()):
-            raise UserError(
-                f"{self.run} has no checkpoint, or only damaged ones. Train it further."
-            )
+            problem = "only damaged checkpoints" if self.present() else "no checkpoint yet"
+            raise UserError(f"{self.run} has {problem}. Train it for longer.")
         if which == "auto":
             can_tell = self.measures(self.best()).get("examples", 0) >= _ENOUGH_TO_TELL
             which = "best" if can_tell and self.is_clearly_worse(newest) else "last"

@@ -115,7 +115,9 @@ def _plot(run: str | Path) -> "Image":
     left.plot(train["step"], train["batch_loss"], alpha=0.5, linewidth=0.8, label="training batch")
     if held_out := read_log(Path(run, "eval_log.csv")):
         left.plot(held_out["step"], held_out["val_loss"], "o-", markersize=3, label="held out")
-    left.set(xlabel="update", ylabel="loss")
+    seen = [loss for loss in train["batch_loss"] if 0 < loss < np.inf]
+    is_wide = seen and max(seen) > 20 * min(seen)
+    left.set(xlabel="update", ylabel="loss", yscale="log" if is_wide else "linear")
     left.legend()
     right.plot(train["step"], train["lr"])
     right.set(xlabel="update", ylabel="learning rate")

@@ -253,6 +253,9 @@ random = torch.Generator().manual_seed(0)
             survey.unit = "pictures"
             survey.media = [media / "pictures.png"]
             contact_sheet(parts.train.take(spaced(len(parts.train), 18)), *survey.media)
+        if "stored" in train[0].target:
+            widths, heights = np.transpose([record.target["stored"] for record in train])
+            lengths |= {"width as stored": widths, "height as stored": heights}
         return survey
 
     @classmethod

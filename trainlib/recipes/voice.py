@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from matplotlib.image import imsave
+from matplotlib.figure import Figure
 from pydantic import NonNegativeInt, PositiveInt
 from safetensors.torch import load_file
 from torch import Tensor
@@ -457,8 +457,11 @@ class VoiceRecipe(ClipReader, Recipe[VoiceConfig]):
         longest = int(self._held_out.lengths.argmax())
         with torch.autocast(self.model.head.weight.device.type, enabled=False):
             wave = self._say(self._held_out, longest, self.config.preview_prompt)
-        picture = stem.with_suffix(".png")
-        imsave(picture, log_mel(wave).T.numpy(), cmap="magma", origin="lower")
+        figure = Figure(figsize=(7, 1.8), dpi=80, layout="constrained")
+        axes = figure.subplots()
+        axes.pcolorfast(log_mel(wave).T.numpy(), cmap="magma")
+        axes.set(title=stem.name, xlabel="hundredths of a second", ylabel="mel band")
+        figure.savefig(picture := stem.with_suffix(".png"))
         write_audio(sound := stem.with_suffix(".wav"), wave)
         return [picture, sound]
 
