@@ -144,3 +144,23 @@ def test_a_damaged_record_is_named(answers, tmp_path, capsys, out, hidden):
     assert answers(tmp_path / out) == 0
     (tmp_path / hidden).write_text("{}")
     assert answers(tmp_path / out) == 2 and str(tmp_path / hidden) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("generate --max_new_tokens many", "max_new_tokens cannot be 'many'"),
+        ("generate --top_p 2", "top_p cannot be '2'"),
+        ("generate --prompts missing.txt", "missing.txt"),
+        ("generate --out mine.txt", "--overwrite"),
+        ("chat --temperature -1", "temperature cannot be '-1'"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_model_is_loaded(
+    words, message, trained, tmp_path, monkeypatch, capsys
+):
+    folder = trained("chat")[1]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.txt").write_text("mine")
+    monkeypatch.setattr(trainlib.ChatRecipe, "open", lambda *_: pytest.fail("it was loaded"))
+    assert run(*words.split(), folder) == 2 and message in capsys.readouterr().err

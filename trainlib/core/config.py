@@ -99,8 +99,10 @@ class TrainConfig:
     )
     seed: NonNegativeInt = option(0, "decides the starting weights, the order and the dropout")
 
-    total_steps: PositiveInt | None = option(None, "length in updates")
-    epochs: PositiveFloat | None = option(None, "length in passes over the data; 1 if neither")
+    total_steps: PositiveInt | None = option(None, "the length of the run, in updates")
+    epochs: PositiveFloat | None = option(
+        None, "its length in passes over the data, in place of total_steps"
+    )
     batch_size: PositiveInt = option(32, "examples in one batch")
     accumulate_steps: PositiveInt = option(1, "batches in one update")
     micro_batch_size: PositiveInt | None = option(
@@ -108,13 +110,15 @@ class TrainConfig:
     )
 
     lr: PositiveFloat = option(1e-3, "peak learning rate")
-    schedule: Literal["cosine", "linear", "constant"] = option("cosine", "after the warm-up")
+    schedule: Literal["cosine", "linear", "constant"] = option(
+        "cosine", "how the rate falls after the warm-up"
+    )
     warmup_steps: NonNegativeInt | None = option(None, "warm-up in updates")
     warmup_share: Share | None = option(None, "warm-up as a share of the run")
     warmup_epochs: NonNegativeFloat | None = option(None, "warm-up in epochs")
     start_lr: NonNegativeFloat = option(0.0, "the rate that the warm-up starts from")
     min_lr: NonNegativeFloat | None = option(None, "the rate that the schedule ends on")
-    min_lr_share: Share | None = option(None, "the same, as a share of lr; 0 if neither")
+    min_lr_share: Share | None = option(None, "that last rate as a share of lr; by default 0")
 
     optimizer: Literal["adamw", "adamw8bit", "paged_adamw8bit", "muon", "auto"] = option(
         "adamw", "muon leaves all but matrices to adamw; auto is adamw, or 8-bit if memory is short"
@@ -122,7 +126,7 @@ class TrainConfig:
     beta1: Share = option(0.9, "Adam's memory of the gradient")
     beta2: Share = option(0.95, "Adam's memory of the squared gradient")
     eps: PositiveFloat = option(1e-8, "added to Adam's denominator")
-    weight_decay: NonNegativeFloat = option(0.01, "on weights of two or more dimensions")
+    weight_decay: NonNegativeFloat = option(0.01, "how fast matrices shrink towards zero")
     grad_clip: NonNegativeFloat = option(1.0, "largest norm of the whole gradient; 0 is off")
     percentile_clip: Annotated[float, Field(ge=0, le=100)] = option(
         0.0, "clip each tensor at this percentile of its last 100 norms; 0 is off"
@@ -135,7 +139,7 @@ class TrainConfig:
 
     device: str = option("auto", "auto, cpu, cuda, cuda:N or mps", free=True)
     precision: Literal["auto", "native", "fp32", "bf16", "fp16"] = option(
-        "auto", "of the forward pass; native is auto, but bf16 on a CPU with instructions for it"
+        "auto", "the type to compute in; native is auto, but bf16 on a CPU that has it"
     )
     compile: bool = option(False, "use torch.compile on CUDA", free=True)
     cuda_graphs: bool = option(False, "record each batch shape's kernels and replay", free=True)
@@ -159,7 +163,9 @@ class TrainConfig:
     save_each_epoch: bool = option(False, "also save when an epoch ends", free=True)
     keep_last: NonNegativeInt = option(2, "checkpoints kept beside the best; 0 is all", free=True)
     export_weights: Literal["auto", "last", "best"] = option(
-        "auto", "auto is last, unless that is clearly worse than best or patience is set", free=True
+        "auto",
+        "which checkpoint to export; auto is last, unless clearly worse or patience is set",
+        free=True,
     )
     patience: NonNegativeInt | None = option(
         None, "stop after this many evaluations with no new best; 0 or unset is off", free=True

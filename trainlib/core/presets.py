@@ -35,7 +35,9 @@ class Presets(TrainConfig):
     }
     redirects: ClassVar[dict[str, str]] = {}  # flags of other scripts, and what to do instead
 
-    preset: str | None = option(None, "smoke, cpu, gpu or full; by default, what suits the device")
+    preset: str | None = option(
+        None, "the size of the model and the run: smoke, cpu, gpu or full; by default cpu or gpu"
+    )
 
     @classmethod
     def preset_values(cls, preset: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -88,13 +90,15 @@ class RecipeConfig(Presets):
     data_format: Literal["auto", "text", "json", "csv"] = option(
         "auto", "read files as plain text, JSON or a table, whatever their names"
     )
-    encoding: str = option("utf-8", "of text files, such as cp1252 or utf-16")
+    encoding: str = option("utf-8", "the encoding of text files, such as cp1252 or utf-16")
     class_names: bool = option(True, "read a column of class labels as their names, not numbers")
     base_model: str | None = option(
         None, "a run, folder, file or Hub name to start from", path=True
     )
     from_config: bool = option(False, "random weights and a tokenizer from the data; no download")
-    cache_dir: str | None = option(None, "for prepared data; ~/.cache/trainlib if unset", free=True)
+    cache_dir: str | None = option(
+        None, "where prepared data is kept; by default ~/.cache/trainlib", free=True
+    )
 
     @property
     def cache(self) -> Path:

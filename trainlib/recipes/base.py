@@ -13,11 +13,11 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from numpy.typing import ArrayLike
-from pydantic import PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from safetensors.torch import load_file
 
 from ..core import upgrade
@@ -69,7 +69,7 @@ from ..models.sampling import Sampling
 class Options:
     """How to generate."""
 
-    seed: int | None = option(None, "of the first result; the next gets seed + 1")
+    seed: int | None = option(None, "makes the result repeatable; the next one gets seed + 1")
     device: str = option("auto", "auto, cpu, cuda, cuda:N or mps")
 
 
@@ -77,9 +77,13 @@ class Options:
 class TextOptions(Options):
     """How to write text."""
 
-    temperature: float = option(0.8, "0 always takes the likeliest token")
-    top_k: int = option(0, "choose among so many tokens; 0 is all")
-    top_p: float = option(0.95, "choose among the likeliest tokens that add up to this")
+    temperature: NonNegativeFloat = option(
+        0.8, "how freely to choose; 0 always takes the likeliest token"
+    )
+    top_k: NonNegativeInt = option(0, "choose among so many of the likeliest tokens; 0 is all")
+    top_p: Annotated[float, Field(gt=0, le=1)] = option(
+        0.95, "choose among the likeliest tokens whose probabilities add up to this"
+    )
     max_new_tokens: PositiveInt = option(200, "most tokens to write")
 
     @property

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ..core import upgrade
@@ -191,7 +191,9 @@ class ChatConfig(RecipeConfig):
 class ChatOptions(TextOptions):
     """How to reply."""
 
-    temperature: float = option(0.7, "0 always takes the likeliest token")
+    temperature: NonNegativeFloat = option(
+        0.7, "how freely to choose; 0 always takes the likeliest token"
+    )
     system: str | None = option(None, "the system message, for a prompt that has none")
 
 

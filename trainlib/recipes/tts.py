@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -196,8 +196,10 @@ class TTSOptions(FileOptions):
     default_out = "speech.wav"
 
     speaker: str | None = option(None, "a name, or the path of a recording")
-    temperature: float = option(0.7, "0 always takes the likeliest code")
-    top_k: int = option(50, "choose among so many codes; 0 is all")
+    temperature: NonNegativeFloat = option(
+        0.7, "how freely to choose; 0 always takes the likeliest code"
+    )
+    top_k: NonNegativeInt = option(50, "choose among so many codes; 0 is all")
     max_frames: PositiveInt | None = option(None, "where to cut; by default, from the data")
     text_ids: tuple[str, ...] = option((), "your own ids, in place of a prompt")
     speaker_emb: str | None = option(None, "a .pt or .npy file with your own speaker vector")

@@ -12,12 +12,12 @@ from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from itertools import chain, filterfalse
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -137,10 +137,10 @@ class VoiceOptions(FileOptions):
     default_out = "speech.wav"
 
     speaker: str | None = option(None, "a name from the data; by default the first")
-    speed: float = option(1.0, "from 0.25 to 3")
-    pitch: float = option(0.0, "in semitones")
+    speed: Annotated[float, Field(ge=0.25, le=3)] = option(1.0, "times the usual pace, 0.25 to 3")
+    pitch: Annotated[float, Field(ge=-12, le=12)] = option(0.0, "semitones higher, -12 to 12")
     pronounce: tuple[str, ...] = option((), "pronunciations, each as word=sound")
-    seed: NonNegativeInt = option(0, "of the vocoder's noise")
+    seed: NonNegativeInt = option(0, "decides the vocoder's noise")
 
 # %% ../../nbs/lib/recipes/voice.ipynb #5e537501
 _DICTIONARY = sample_path("pronunciations/cmudict.txt.xz")
