@@ -25,11 +25,11 @@ from ..core.runs import copy_into
 from ..core.samplers import Indices
 from ..core.task import Batch, Examples, Sums
 from ..core.weights import load_weights
-from ..data.files import TABLES, existing, sample_path
+from ..data.files import TABLES, existing, sample_path, tidy
 from ..data.parts import Parts
 from ..data.questions import as_trained
 from ..data.records import Record, Records, Skip
-from ..data.rows import tidy
+from ..data.rows import NoSuchColumns
 from ..data.sources import Files, size_of
 from ..data.tokenizers import Tokenizer, load_tokenizer
 from trainlib.families.seq2seq.model import (
@@ -312,7 +312,13 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
             one if one.text and one.target else Skip(one.place, f"no {columns[bool(one.text)]}")
             for one in found
         )
-        return Records.cached(usable, files, config.cache, name, columns)
+        try:
+            return Records.cached(usable, files, config.cache, name, columns)
+        except NoSuchColumns as error:
+            remedy = (
+                "" if files.held else " For two files with a text on each line, set target_path."
+            )
+            raise NoSuchColumns(f"{error}{remedy}") from None
 
     @classmethod
     def prompts(cls, config: Seq2SeqConfig, files: Files, column: str | None) -> list[Record]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ...core.errors import UserError, notice
 from ...core.losses import IGNORE
 from ...core.pretrained import limiting_templates
-from ...data.rows import tidy
+from ...data.files import tidy
 from ...data.tokenizers import Tokenizer, encode
 from .dialogue import REASONING, Message, in_turns, is_learned
 

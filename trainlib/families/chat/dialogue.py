@@ -8,17 +8,17 @@ __all__ = ['Message', 'REASONING', 'PICTURED', 'is_learned', 'in_turns', 'user_m
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, cycle, starmap
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...core.errors import UserError
-from ...data.files import Reading, container
+from ...data.files import Reading, container, tidy, unquoted
 from ...data.questions import PASSAGES, bare_cells, question_in
 from ...data.records import Record, Skip
-from ...data.rows import Layout, Number, Row, column_key, read_rows, tidy, unquoted
+from ...data.rows import Layout, Number, Row, column_key, read_rows
 from ...data.sources import Files
 
 # %% ../../../nbs/lib/families/chat/dialogue.ipynb #data
@@ -233,8 +233,9 @@ _PAIRS = (
 _OPTIONAL = ("system", "system_prompt", "tools", "history", "chosen", "label")
 
 
-def _exchange(place: str, line: str) -> Row:
-    user, _, reply = map(str.strip, unquoted(line.strip()).partition(" | "))
+def _exchange(how: Reading, place: str, line: str) -> Row:
+    bare = unquoted(line.strip()) if how.unquotes else line
+    user, _, reply = map(str.strip, bare.partition(" | "))
     if not (user and reply):
         problem = "one side of ' | ' is empty" if " | " in f" {line} " else "there is no ' | '"
         raise UserError(
@@ -256,7 +257,7 @@ def read_dialogue(
         how.data_format == "auto" and " | " in " ".join(bare_cells(path, how, layouts))
     )
     if is_lines and not columns:
-        rows: Iterator[Row] = starmap(_exchange, Files((path,), how).lines())
+        rows: Iterator[Row] = (_exchange(how, *one) for one in Files((path,), how).lines())
     else:
         rows = read_rows(path, how, layouts, _OPTIONAL + PASSAGES + _MEDIA, _REMEDY)
     return (_record(row, asking) for row in rows)

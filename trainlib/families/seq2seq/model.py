@@ -21,7 +21,7 @@ from ...core.errors import UserError
 from ...core.losses import IGNORE, token_loss
 from ...core.pretrained import pretrained, without_warnings
 from ...core.task import Batch
-from ...data.rows import tidy
+from ...data.files import tidy
 from ...data.tokenizers import Tokenizer
 from ...models.sampling import Written, in_batches
 

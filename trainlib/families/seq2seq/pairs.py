@@ -21,10 +21,10 @@ from ...core.files import cached, fingerprint
 from ...core.losses import IGNORE
 from ...core.samplers import Indices, Rows, length_buckets
 from ...core.task import Batch, Examples
-from ...data.files import USUAL, Reading, container, numbered_lines
+from ...data.files import USUAL, Reading, container, numbered_lines, tidy
 from ...data.questions import PASSAGES, bare_cells, question_in
 from ...data.records import Ragged, Record, Records
-from ...data.rows import Layout, column_key, read_rows, tidy
+from ...data.rows import Layout, column_key, read_rows
 from ...data.tokenizers import Tokenizer
 
 # %% ../../../nbs/lib/families/seq2seq/pairs.ipynb #5b3f66b6

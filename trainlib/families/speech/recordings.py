@@ -40,11 +40,12 @@ from trainlib.data.files import (
     numbered_lines,
     open_text,
     sample_path,
+    unquoted,
 )
 from ...data.media import Item, Media
 from ...data.parts import Reader
 from ...data.records import Record, Records, Skip
-from ...data.rows import Layout, NoSuchColumns, Row, column_key, unquoted
+from ...data.rows import Layout, NoSuchColumns, Row, column_key
 from ...data.sources import Files, find
 from .audio import AUDIO_SUFFIXES, read_speech, write_audio
 
