@@ -13,7 +13,7 @@ import random
 import signal
 import sys
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -30,7 +30,7 @@ import psutil
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 from .errors import UserError, notice
 from .samplers import Rows, derive_seed, spaced
@@ -38,7 +38,7 @@ from .supervised import target_name
 from .task import Batch, Examples, bytes_of
 
 # %% ../../nbs/lib/core/datasets.ipynb #names
-def _fields(item: Any) -> dict[str, Any]:
+def _fields(item: object) -> dict[str, Any]:
     """The parts of an item or of a collated batch, by name."""
     if isinstance(item, Mapping):
         return dict(item)
@@ -49,7 +49,7 @@ def _fields(item: Any) -> dict[str, Any]:
     return {f"inputs.{n}" if n else "inputs": part for n, part in enumerate(parts)} | targets
 
 
-def _tensor(name: str, value: Any) -> Tensor:
+def _tensor(name: str, value: object) -> Tensor:
     try:
         return torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -59,12 +59,12 @@ def _tensor(name: str, value: Any) -> Tensor:
         ) from None
 
 
-def _without_text(item: Any) -> Any:
+def _without_text(item: object) -> object:
     """A tokenized data set usually still has its text, for which a model has no use."""
     if not isinstance(item, Mapping):
         return item
 
-    def is_text(value: Any) -> bool:
+    def is_text(value: object) -> bool:
         return isinstance(value, str) or (isinstance(value, list) and any(map(is_text, value[:1])))
 
     if not (kept := {name: value for name, value in item.items() if not is_text(value)}):
@@ -72,22 +72,21 @@ def _without_text(item: Any) -> Any:
     return kept
 
 
-def _stack(items: list[Any]) -> Batch:
-    first, *rest = (_fields(_without_text(item)) for item in items)
-    for row in rest:
-        if row.keys() != first.keys():
-            raise UserError(f"One item has {list(first)}, another {list(row)}. Give all the same.")
-    batch = {}
-    for name in first:
-        tensors = [_tensor(name, row[name]) for row in (first, *rest)]
-        if len(shapes := {tensor.shape for tensor in tensors}) > 1:
+def _stack(items: list[object]) -> Batch:
+    columns = defaultdict(list)
+    for item in items:
+        for name, value in _fields(_without_text(item)).items():
+            columns[name].append(_tensor(name, value))
+    for name, column in columns.items():
+        if len(column) < len(items):
+            raise UserError(f"Only some of the items have {name!r}. Give all the same fields.")
+        if len(shapes := {tuple(tensor.shape) for tensor in column}) > 1:
             raise UserError(
-                f"The items' {name!r} cannot be stacked: one has the shape {list(min(shapes))}, "
-                f"another {list(max(shapes))}. Make them the same, or give fit a collate_fn that "
-                "pads, such as transformers' DataCollatorWithPadding."
+                f"The items' {name!r} cannot be stacked: one has the shape {min(shapes)}, another "
+                f"{max(shapes)}. Make them the same, or give fit a collate_fn that pads, such as "
+                "transformers' DataCollatorWithPadding."
             )
-        batch[name] = torch.stack(tensors)
-    return batch
+    return {name: torch.stack(column) for name, column in columns.items()}
 
 # %% ../../nbs/lib/core/datasets.ipynb #random
 def _seed_all(seed: int, on_gpu: bool) -> None:
@@ -103,11 +102,14 @@ def _seed_all(seed: int, on_gpu: bool) -> None:
 def _isolated(on_gpu: bool) -> Iterator[None]:
     """A block that computes as a worker does, and whose random draws leave no trace."""
     cards = [torch.cuda.current_device()] if on_gpu else []
-    with torch.random.fork_rng(cards), torch.autocast("cpu", enabled=False), ExitStack() as stack:
+    with (
+        torch.random.fork_rng(cards),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        ExitStack() as stack,
+    ):
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        if on_gpu:
-            stack.enter_context(torch.autocast("cuda", enabled=False))
         if (threads := torch.get_num_threads()) > 1:
             torch.set_num_threads(1)
             stack.callback(torch.set_num_threads, threads)
@@ -165,14 +167,14 @@ class Items(Examples):
             seed = derive_seed(rows.seed, rows.step, int(rows.indices[0]), len(rows), 1)
             return self._collated(self._items(rows), seed)
 
-    def _items(self, rows: Rows) -> list[Any]:
+    def _items(self, rows: Rows) -> list[object]:
         items = []
         for index, seed in zip(rows.indices.tolist(), rows.seeds(), strict=True):
             _seed_all(seed, self.on_gpu)
             items.append(self.dataset[index])
         return items
 
-    def _collated(self, items: list[Any], seed: int) -> Batch:
+    def _collated(self, items: list[object], seed: int) -> Batch:
         if self.collate is None:
             return _stack(items)
         _seed_all(seed, self.on_gpu)
@@ -195,23 +197,22 @@ class Items(Examples):
             return False
         with _isolated(self.on_gpu):
             # With the shortest last, the padding of the others stays as it is.
-            items = sorted(self._items(Rows(spaced(len(self), 9))), key=_size, reverse=True)
-            one = items[:-1]
-            other = [*items[:-2], items[-1]]
+            items = self._items(Rows(spaced(len(self), 9)))
+            *same, one, other = sorted(items, key=_size, reverse=True)
             for seed in range(24):
                 before, after = (
-                    self._collated(tree_map(_copy, some), seed) for some in (one, other)
+                    self._collated(tree_map(_copy, [*same, last]), seed) for last in (one, other)
                 )
-                if _spreads(before, after, len(one)):
+                if _spreads(before, after, len(same) + 1):
                     return True
         return False
 
 
-def _size(item: Any) -> int:
+def _size(item: object) -> int:
     return sum(math.prod(getattr(leaf, "shape", ())) for leaf in tree_leaves(item))
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> object:
     return value.clone() if isinstance(value, Tensor) else copy(value)
 
 
@@ -233,11 +234,6 @@ def as_examples(data: Any, collate: Collate) -> Examples:
         if collate:
             raise UserError("Examples make their own batches. Leave out collate_fn.")
         return data
-    if isinstance(data, DataLoader):
-        raise UserError(
-            "fit chooses the batches itself, so that it can resume. In place of the DataLoader, "
-            "give it loader.dataset, with collate_fn and num_workers; batch_size is in the config."
-        )
     if isinstance(data, Mapping):
         raise UserError(
             f"The data is a dictionary of {list(data)}. Give one split of it, as data['train'], "
@@ -247,7 +243,8 @@ def as_examples(data: Any, collate: Collate) -> Examples:
     if isinstance(data, IterableDataset | str | PathLike) or not indexed:
         raise UserError(
             f"fit asks for examples by index, so that it can shuffle and resume, and cannot use "
-            f"this {type(data).__name__}. Give a data set with __len__ and __getitem__: for "
+            f"this {type(data).__name__}. Give a data set with __len__ and __getitem__. In place "
+            "of a DataLoader, give loader.dataset, with collate_fn and num_workers. For "
             "load_dataset, leave out streaming; a short stream can go into a list."
         )
     return Items(data, collate)
@@ -304,18 +301,6 @@ def _ahead(
         ) from error
 
 # %% ../../nbs/lib/core/datasets.ipynb #pool
-def _start(pool: ProcessPoolExecutor, workers: int) -> None:
-    try:
-        for started in [pool.submit(int) for _ in range(workers)]:
-            started.result()
-    except (pickle.PicklingError, AttributeError, TypeError, BrokenProcessPool) as error:
-        raise UserError(
-            f"The workers could not start ({error}). Where Python does not fork, the data set and "
-            "collate_fn must be importable, so no lambda and nothing defined in a notebook, and a "
-            "script must call fit under `if __name__ == '__main__':`. Or set num_workers to 0."
-        ) from error
-
-
 def _end(pool: ProcessPoolExecutor) -> None:
     processes = list(pool._processes.values())
     closer = threading.Thread(target=pool.shutdown, kwargs={"cancel_futures": True})
@@ -337,13 +322,20 @@ def loading_ahead(sets: list[Examples], workers: int) -> Iterator[list[Examples]
         yield sets
         return
     pool = ProcessPoolExecutor(workers, initializer=_begin, initargs=(sets, _positions()))
-    try:
-        _start(pool, workers)  # now, so that they inherit neither the run's lock nor an autocast
+    with ExitStack() as stack:
+        stack.callback(_end, pool)
+        try:  # They start now, so that they inherit neither the run's lock nor an autocast.
+            list(pool.map(int, range(workers)))
+        except (pickle.PicklingError, AttributeError, TypeError, BrokenProcessPool) as error:
+            raise UserError(
+                f"The workers could not start ({error}). Where Python does not fork, the data set "
+                "and collate_fn must be importable, so no lambda and nothing defined in a "
+                "notebook, and a script must call fit under `if __name__ == '__main__':`. Or set "
+                "num_workers to 0."
+            ) from error
         served: list[Any] = list(map(copy, sets))
         for which, examples in enumerate(served):
             # A forked process cannot use CUDA, and what is on the GPU needs no loading ahead.
             if not (isinstance(examples, Items) and examples.on_gpu):
                 examples.planned_batches = partial(_ahead, pool, workers, which)
         yield served
-    finally:
-        _end(pool)

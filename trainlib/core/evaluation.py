@@ -4,8 +4,7 @@
 __all__ = ['Judged', 'judging', 'study', 'sums_over', 'evaluate']
 
 # %% ../../nbs/lib/core/evaluation.ipynb #6eacc1d3
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
@@ -74,9 +73,9 @@ def _by_example(rows: Rows, answer: object, targets: Tensor | None) -> Judged:
     return dict(zip(indices, pairs, strict=False))
 
 
-def _padded(rows: Sequence[Tensor], fill: int) -> Tensor:
+def _padded(rows: tuple[Tensor, ...], fill: int) -> Tensor:
     if len(shapes := {row.shape for row in rows}) == 1:
-        return torch.stack(list(rows))
+        return torch.stack(rows)
     dtype = torch.promote_types(rows[0].dtype, torch.int8)
     whole = torch.full((len(rows), *np.max(list(shapes), axis=0)), fill, dtype=dtype)
     for place, row in zip(whole, rows, strict=True):
@@ -93,8 +92,9 @@ def _score(metrics: Mapping[str, Metric], judged: Judged) -> Measures:
         )
     outputs, targets = zip(*(judged[index] for index in sorted(judged)), strict=True)
     both = _padded(outputs, 0), _padded(targets, IGNORE)
-    found = {name: metric(*both) for name, metric in metrics.items()}
-    for name, value in found.items():
+    found = {}
+    for name, metric in metrics.items():
+        value = metric(*both)
         try:
             found[name] = float(value)
         except (TypeError, ValueError, RuntimeError):
@@ -159,7 +159,8 @@ def evaluate(
         if task.metric_functions and hardware.ranks > 1:
             shares: list[Judged] = [{}] * hardware.ranks
             torch.distributed.gather_object(judged, shares if hardware.is_main else None)
-            judged = dict(ChainMap(*shares))
+            for share in shares:
+                judged |= share
         terms = 1 if task.loss_stays_a_sum else sums.get("_terms", sums["count"])
         measures = {"val_loss": float(sums["loss"] / terms)}
         if hardware.is_main:

@@ -317,7 +317,7 @@ class Hardware:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[object]:
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
         return torch.autocast(self.device.type, dtype, enabled=self.precision != "fp32")
 
@@ -327,7 +327,7 @@ class Hardware:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
 
-    def keeping_randomness(self) -> AbstractContextManager[Any]:
+    def keeping_randomness(self) -> AbstractContextManager[object]:
         """A block whose random draws leave no trace outside it."""
         return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
 

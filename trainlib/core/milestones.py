@@ -170,12 +170,12 @@ def _score(training: Training) -> None:
         history[step] = measures
     if config.patience and history and not training.is_over:
         best = min(sorted(history), key=lambda step: ranked(config.best_by, history[step]))
-        if (waited := sum(step > best for step in history)) >= config.patience:
+        if sum(step > best for step in history) >= config.patience:
             training.stopped_early = True
             notice(
                 f"Stopping early at step {step} of {training.schedule.total}: {name} has not "
-                f"improved on {history[best].get(name, math.nan):.4g} at step {best} for {waited} "
-                f"evaluation{'s' * (waited > 1)}. Exporting the {config.export_weights} weights."
+                f"improved on {history[best].get(name, math.nan):.4g} at step {best}. "
+                f"Exporting the {config.export_weights} weights."
             )
     checkpoints = training.checkpoints
     is_main = training.hardware.is_main  # which has the checkpoints

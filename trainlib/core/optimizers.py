@@ -42,11 +42,10 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 class Muon(Optimizer):
     """Orthogonalised Nesterov momentum, for matrices, stacks of matrices and convolutions."""
 
-    def __init__(
-        self, params: ParamsT, lr: float, weight_decay: float = 0.0, momentum: float = 0.95
-    ) -> None:
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "flatten": False}
-        super().__init__(params, defaults)
+    momentum = 0.95
+
+    def __init__(self, params: ParamsT, lr: float, weight_decay: float = 0.0) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "flatten": False})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -55,22 +54,18 @@ class Muon(Optimizer):
             for weight in group["params"]:
                 if weight.grad is not None:
                     alike[weight.shape].append(weight)
+                    if not self.state[weight]:
+                        self.state[weight]["momentum"] = torch.zeros_like(weight)
             for weights in alike.values():
-                self._step_alike(weights, group)
-
-    def _step_alike(self, weights: list[Any], group: dict[str, Any]) -> None:
-        for weight in weights:
-            if not self.state[weight]:
-                self.state[weight]["momentum"] = torch.zeros_like(weight)
-        grads = [weight.grad for weight in weights]
-        momenta = [self.state[weight]["momentum"] for weight in weights]
-        torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
-        ahead = torch.stack(torch._foreach_lerp(grads, momenta, group["momentum"]))
-        matrices = ahead.flatten(2) if group["flatten"] else ahead.flatten(0, -3)
-        steps = orthogonalize(matrices).reshape(ahead.shape)
-        size = 0.2 * max(matrices.shape[1:]) ** 0.5
-        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-        torch._foreach_add_(weights, steps.unbind(), alpha=-group["lr"] * size)
+                grads = [weight.grad for weight in weights]
+                momenta = [self.state[weight]["momentum"] for weight in weights]
+                torch._foreach_lerp_(momenta, grads, 1 - self.momentum)
+                ahead = torch.stack(torch._foreach_lerp(grads, momenta, self.momentum))
+                matrices = ahead.flatten(2) if group["flatten"] else ahead.flatten(0, -3)
+                steps = orthogonalize(matrices).reshape_as(ahead)
+                size = 0.2 * max(matrices.shape[1:]) ** 0.5
+                torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+                torch._foreach_add_(weights, steps.unbind(), alpha=-group["lr"] * size)
 
 # %% ../../nbs/lib/core/optimizers.ipynb #f4ca7a2d
 Weights = dict[str, Tensor]
@@ -301,8 +296,7 @@ class Updater:
             yield
 
     def _moments(self) -> dict[str, State]:
-        states = (optimizer.state for optimizer in self.optimizers)
-        return {self.names[weight]: state[weight] for state in states for weight in state}
+        return {self.names[w]: own for one in self.optimizers for w, own in one.state.items()}
 
     @torch.no_grad()
     def forget(self, weight: Tensor, row: int) -> None:

@@ -84,7 +84,7 @@ def _digest(value: object, exact: bool = False) -> str | None:
     return f"#{digest.hexdigest()[:12]}"
 
 
-def _data(name: str, data: Any, exact: bool = True, within: tuple[int, ...] = ()) -> Outline:
+def _data(name: str, data: object, exact: bool = True, within: tuple[int, ...] = ()) -> Outline:
     """A digest of each part of `data` that is in memory, and None for each that may not be."""
     outline: Outline = {}
     parts = getattr(data, "__dict__", {})
@@ -106,7 +106,7 @@ _NO_SETTINGS = {"training", "inplace", "gradient_checkpointing", "last_step"}
 _NO_SETTINGS |= {"hf_device_map", "warnings_issued"}
 
 
-def _package(function: Any) -> str | None:
+def _package(function: object) -> str | None:
     """The library that a function is from, or None if it is the user's own."""
     package = (getattr(function, "__module__", None) or "torch").partition(".")[0]
     is_own = inspect.isfunction(function) and "-packages" not in function.__code__.co_filename
@@ -215,43 +215,35 @@ def outline_of(task: Task, sets: Mapping[str, Examples]) -> Outline:
 # %% ../../nbs/lib/core/outlines.ipynb #56672ce0
 def check_outline(run: Path, before: Outline, now: Outline, finished: bool, resumed: bool) -> None:
     """Refuse to go on with another task or other data than `run` has recorded."""
-
-    def change(name: str) -> str:
-        how = (
-            "has changed"
-            if str(now[name])[0] == "#"
-            else f"was {before[name]} and is now {now[name]}"
-        )
-        return f"{name.partition(' in Python')[0]} {how}"
-
-    changed = [name for name in now if before.get(name) and now[name] not in (None, before[name])]
-    if data := [name for name in changed if name.startswith(("train", "val"))]:
+    changes = {}
+    for name, value in now.items():
+        if value and (old := before.get(name)) not in (None, value):
+            how = "has changed" if value.startswith("#") else f"was {old} and is now {value}"
+            changes[name] = f"{name.partition(' in Python')[0]} {how}"
+    if data := [name for name in changes if name.startswith(("train", "val"))]:
         raise UserError(
             f"The data is not what {run} was trained on: it differs in {', '.join(data)}. "
             "Restore it to continue, or use a new save_dir."
         )
     accepted = () if finished else _CODE if resumed else f"{_CODE}the task"
-    refused = [name for name in changed if not name.startswith(accepted)]
-    listed = "; ".join(map(change, (refused or changed)[:5]))
-    if refused:
-        remedy = "Use a new save_dir"
-        if not finished and all(name.startswith(_CODE) for name in refused):
-            remedy += ", or, if you have only mended the code, give this folder as resume"
+    if refused := [changes[name] for name in changes if not name.startswith(accepted)]:
         raise UserError(
-            f"{run} holds a run of another task: {listed}. Nothing was changed. {remedy}."
+            f"{run} holds a run of another task: {'; '.join(refused[:5])}. Nothing was changed. "
+            "Use a new save_dir. If you have only mended the code of an unfinished run, give its "
+            "folder as resume."
         )
-    if changed:
-        notice(f"{run.name} goes on as it is now: {listed}.")
+    if changes:
+        notice(f"{run.name} goes on as it is now: {'; '.join(changes.values())}.")
 
 
 def tell_of_sampling(before: Outline, now: Outline, sets: Mapping[str, Examples]) -> None:
     """Say how much was compared of each data set that could not be compared whole."""
     for name, examples in sets.items():
-        parts = [bool(before.get(key) and now[key]) for key in now if key.startswith(name)]
+        is_whole = all(before.get(key) and now[key] for key in now if key.startswith(name))
         if not examples.fingerprint:
             notice(f"{name} has no fingerprint, so only the lists and arrays in it were compared.")
-        elif not all(parts) and len(examples) > SAMPLED:
+        elif not is_whole and len(examples) > SAMPLED:
             notice(
                 f"To see that {name} is unchanged, {SAMPLED} of its {len(examples):,} items were "
-                f"compared{', and the lists and arrays that it holds' if any(parts) else ''}."
+                "compared, and any lists and arrays that it held in memory from the start."
             )

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['load_batches', 'load_batch', 'rows_at_once', 'add_sums', 'count_terms', 'divisor', 'read', 'Objective', 'recomputing',
-           'Replayer', 'explaining_refusals', 'Passes', 'sampler_of', 'fit_to_memory']
+           'Replayer', 'explaining_refusals', 'Passes', 'fit_to_memory']
 
 # %% ../../nbs/lib/core/passes.ipynb #93773d12
 import itertools
@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import chain, islice, tee
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ def load_batches(
     examples: Examples, plan: Iterable[Rows], device: torch.device, at_once: int = 1
 ) -> Iterator[Batch]:
     """The tensors of each of `plan` on `device`, with a `weight` of 0 for fillers and else 1."""
-    plan, ahead = itertools.tee(plan)
+    plan, ahead = tee(plan)
     for rows, batch in zip(plan, examples.planned_batches(ahead, at_once), strict=True):
         if "weight" in batch:
             raise UserError(
@@ -125,10 +126,10 @@ class Replayer:
         self.recordings: dict[object, tuple[torch.cuda.CUDAGraph, Batch, Sums]] = {}
 
     def __call__(self, batch: Batch) -> Sums:
-        shapes = tuple((name, tensor.shape) for name, tensor in batch.items())
-        self.passes[shapes] += 1
         if not self.enabled:
             return self.function(batch)
+        shapes = tuple((name, tensor.shape) for name, tensor in batch.items())
+        self.passes[shapes] += 1
         if self.passes[shapes] < 3:
             return self._rehearse(batch, watch=self.passes[shapes] == 2)
         if shapes not in self.recordings:
@@ -209,12 +210,12 @@ class Passes:
         self.sharded = config.fsdp and hardware.ranks > 1
         self.scaler = torch.amp.GradScaler("cuda", enabled=hardware.precision == "fp16")
         self.whole = min(config.examples_per_update, len(examples))
+        self.sampler = BucketSampler(examples.buckets(), self.whole, config.seed, examples.spill)
         self.share = math.ceil(self.whole / hardware.ranks)
         self.size = min(config.micro_batch_size or self.share, self.share)  # of a micro-batch
-        modules = list(objective.model.modules())
-        norms = [module for module in modules if getattr(module, "track_running_stats", False)]
+        norms = [m for m in objective.modules() if getattr(m, "track_running_stats", False)]
         self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
-        self._norms = [module for module in modules if isinstance(module, _BatchNorm)]
+        self._norms = [m for m in objective.modules() if isinstance(m, _BatchNorm)]
         self.discard = _snapshot(())  # undoes what the last update taught batch normalisation
         self.renew()
 
@@ -243,7 +244,7 @@ class Passes:
         batches = self.load(step)
         total = torch.full((), float(count), device=hardware.device)
         if terms := count_terms(self.task, batches):
-            total = hardware.add_up(terms["_terms"].clone())
+            total = hardware.add_up(terms["_terms"])
         scale = hardware.ranks / divisor(self.task, total)  # DDP averages, where a sum is wanted
         parts = []
         for number, batch in enumerate(batches, 1):
@@ -275,25 +276,19 @@ class Passes:
         """This rank's micro-batches of update `step`. They are kept until another is loaded."""
         if step not in self._loaded:
             if step - 1 not in self._loaded:
-                self._coming = self._updates_from(step)
+                plan = chain.from_iterable(map(self._cut, itertools.count(step)))
+                at_once = math.ceil(self.share / self.size)
+                self._coming = load_batches(self.examples, plan, self.hardware.device, at_once)
             self._loaded = {}  # so that after a failure the loading begins again
-            self._loaded[step] = next(self._coming)
+            self._loaded[step] = list(islice(self._coming, len(self._cut(step))))
         return self._loaded[step]
 
-    def _updates_from(self, step: int) -> Iterator[list[Batch]]:
+    def _cut(self, step: int) -> list[Rows]:
         hardware = self.hardware
+        rows = self.sampler.rows(step)
         harmless = self.task.takes_fillers and not any(norm.training for norm in self._norms)
         fill = harmless and (hardware.compile or self.replayer is not None)
-        sampler = sampler_of(self.examples, self.config)  # its own, since it runs ahead
-        sizes = {b: self.rows_of(b, self.size) for b in np.unique(sampler.buckets).tolist()}
-        cuts, ahead = itertools.tee(
-            cut(rows, sizes[rows.bucket], hardware.rank, hardware.ranks, fill)
-            for rows in map(sampler.rows, itertools.count(step))
-        )
-        plan = itertools.chain.from_iterable(ahead)
-        at_once = math.ceil(self.share / self.size)
-        batches = load_batches(self.examples, plan, hardware.device, at_once)
-        return (list(itertools.islice(batches, len(pieces))) for pieces in cuts)
+        return cut(rows, self.rows_of(rows.bucket, self.size), hardware.rank, hardware.ranks, fill)
 
     def _shrink(self) -> None:
         self._loaded = {}
@@ -304,14 +299,18 @@ class Passes:
         if self.replayer:
             self.replayer = None
             notice("Out of memory: redoing the update without cuda_graphs.")
-        elif self.size > 1 and self.hardware.ranks == 1:
-            self.size = math.ceil(self.size / 2)
-            notice(f"Out of memory: redoing the update in micro-batches of {self.size}.")
-            self._tell_of_norms()
-        else:
-            raise _out_of_memory(self.size)
+            return
+        if self.size == 1:
+            raise OutOfMemory(_NOTHING_FITS)
+        self.size = math.ceil(self.size / 2)
+        if self.hardware.ranks > 1:
+            raise OutOfMemory(
+                f"Out of memory. To continue, run the same with micro_batch_size {self.size}."
+            )
+        notice(f"Out of memory: redoing the update in micro-batches of {self.size}.")
+        self.tell_of_norms()
 
-    def _tell_of_norms(self) -> None:
+    def tell_of_norms(self) -> None:
         """Batch normalisation is the one common layer whose result depends on the cut."""
         norms = [norm for norm in self._norms if norm.training]
         is_synced = all(isinstance(norm, nn.SyncBatchNorm) for norm in norms)
@@ -327,22 +326,10 @@ class Passes:
             )
 
 
-def sampler_of(examples: Examples, config: TrainConfig) -> BucketSampler:
-    return BucketSampler(
-        examples.buckets(), config.examples_per_update, config.seed, examples.spill
-    )
-
-
-def _out_of_memory(size: int) -> OutOfMemory:
-    if size > 1:
-        return OutOfMemory(
-            f"Out of memory with {size} examples at a time. "
-            f"Run the same command with micro_batch_size {size // 2} to continue."
-        )
-    return OutOfMemory(
-        "Out of memory with 1 example at a time. "
-        "Try gradient_checkpointing, optimizer adamw8bit, shorter examples or a smaller model."
-    )
+_NOTHING_FITS = (
+    "Out of memory with 1 example at a time. "
+    "Try gradient_checkpointing, optimizer adamw8bit, shorter examples or a smaller model."
+)
 
 # %% ../../nbs/lib/core/passes.ipynb #41c62a57
 def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) -> None:
@@ -350,7 +337,7 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
     config = passes.config
     hardware = passes.hardware
     cuda = hardware.device.type == "cuda"
-    buckets = passes.examples.buckets()
+    buckets = passes.sampler.buckets
     bucket = int(buckets.max())
     # The gradients of an earlier micro-batch, Adam's two moments, and a margin.
     moments = 0 if optimizer_loaded else 0.5 if "8bit" in config.optimizer else 2
@@ -380,18 +367,18 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
         size = largest_that_fits(attempt, size)
     torch.cuda.empty_cache()
     if not (size := hardware.smallest(size)):
-        raise _out_of_memory(1)
+        raise OutOfMemory(_NOTHING_FITS)
     # Even pieces: 64 rows where 60 fit go as 32 and 32, which also leaves a margin.
     even = math.ceil(passes.share / math.ceil(passes.share / size))
     passes.size = size if size == config.micro_batch_size else even
     if uses_ddp := hardware.ranks > 1 and not passes.sharded:
-        attempt(min(2, size))  # BatchNorm refuses a single row
+        attempt(min(2, size))  # to see which weights are unused; BatchNorm refuses a single row
     has_unused = task.skips_layers or any(weight.grad is None for weight in passes.weights)
     passes.objective.zero_grad()
     for name, tensor in task.saved_weights().items():
         if name in kept and kept[name].shape == tensor.shape:
             tensor.copy_(kept[name])
-    passes._tell_of_norms()
+    passes.tell_of_norms()
 
     if hardware.compile:
         # Each bucket needs a graph for each kind of block. Past the limit, it would run eagerly.
@@ -406,13 +393,17 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
     if config.cuda_graphs and cuda:
         # Recordings keep their memory to themselves, so evaluation needs as much again.
         roomy = hardware.peak_memory() < 0.45 * gpu_memory(hardware.device)
-        if task.skips_layers:
-            notice("cuda_graphs is off: a recording would skip the same layers in every update.")
-        elif roomy and hardware.ranks == 1 and not config.gradient_checkpointing:
+        # A recording would also skip the same layers in every update.
+        if (
+            roomy
+            and hardware.ranks == 1
+            and not (config.gradient_checkpointing or task.skips_layers)
+        ):
             passes.replayer = Replayer(passes._backward)
         else:
             notice(
-                "cuda_graphs is off: it needs one rank, spare memory and no gradient_checkpointing."
+                "cuda_graphs is off: it needs one rank and spare memory, and neither "
+                "gradient_checkpointing nor LayerDrop."
             )
     if cuda:
         torch.cuda.reset_peak_memory_stats(hardware.device)  # the trials are not the run's peak

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -26,12 +26,15 @@ from .errors import UserError
 from .files import remove_folder
 from .hardware import Hardware
 from .optimizers import Updater, Weights, choose_optimizer
-from .passes import Objective, Passes, sampler_of
+from .passes import Objective, Passes
 from .reporting import Reporter
 from .samplers import Schedule
 from .supervised import is_pretrained
 from .task import Examples, Measures, Task, is_recipe
 from .weights import gathered, load_weights, write_shards
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 # %% ../../nbs/lib/core/state.ipynb #70128154
 # Each module that a run has left in eval(), and whether it was in that mode while it trained.
@@ -111,7 +114,7 @@ def _check_shardable(task: Task, config: TrainConfig, hardware: Hardware) -> Non
     refuse("fsdp", conflicts)
 
 
-def _shard(root: nn.Module, blocks: list[nn.Module], hardware: Hardware) -> Any:
+def _shard(root: nn.Module, blocks: list[nn.Module], hardware: Hardware) -> "DeviceMesh":
     """Slice each block's weights over the ranks, then the rest of `root`. Gives the ranks' mesh."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -199,10 +202,10 @@ class Training:
             self._mesh = _shard(self.objective, task.blocks(), hardware)
         task.to(hardware.device)
         _begin_training(task)
-        self.sampler = sampler_of(train, config)
+        self.passes = Passes(self.objective, train, hardware, config)
+        self.sampler = self.passes.sampler
         self.schedule = Schedule.from_config(config, len(self.sampler))
         task.last_step = self.schedule.total
-        self.passes = Passes(self.objective, train, hardware, config)
         self.updater = Updater(task.model, config, task.not_for_muon, task.weights_beside_model())
         self._parts: dict[_Switch, object] = {
             **{(name, "requires_grad"): weight for weight, name in self.updater.names.items()},

@@ -11,7 +11,7 @@ from copy import copy
 from functools import partial
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,9 @@ from .optimizers import State, Weights
 from .pretrained import quietly
 from .task import Batch, Metric, Task
 from .weights import save_weights, weights_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # %% ../../nbs/lib/core/supervised.ipynb #call
 def target_name(names: Container[str]) -> str | None:
@@ -40,10 +43,10 @@ def _fields(batch: Batch) -> list[str]:
     return [name for name in batch if name != "weight"]
 
 
-def _call(model: nn.Module, batch: Batch, with_targets: bool) -> Any:
+def _call(model: nn.Module, batch: Batch, with_targets: bool) -> object:
     """Run `model` on a batch: `inputs` go by position, and other names as keywords."""
     target = target_name(batch)
-    named: dict[str, Any] = {name: batch[name] for name in _fields(batch) if name != target}
+    named: dict[str, object] = {name: batch[name] for name in _fields(batch) if name != target}
     placed = [named.pop(name) for name in list(named) if name.partition(".")[0] == "inputs"]
     if len(placed) == 1 and not with_targets:
         return model(*placed)
@@ -77,7 +80,7 @@ def _takes(form: Signature, name: str) -> bool:
     return any(one.name == name or one.kind is one.VAR_KEYWORD for one in form.parameters.values())
 
 
-def predictions_in(answer: Any) -> Tensor | None:
+def predictions_in(answer: object) -> Tensor | None:
     """The model's output for each example, if its answer has one."""
     if isinstance(answer, Mapping):
         return answer.get("logits")
@@ -85,7 +88,7 @@ def predictions_in(answer: Any) -> Tensor | None:
     return next((part for part in parts if isinstance(part, Tensor) and part.ndim), None)
 
 
-def _loss_in(answer: Any) -> Tensor:
+def _loss_in(answer: object) -> Tensor:
     """The loss that a model has computed itself."""
     first = answer[0] if isinstance(answer, tuple | list) else getattr(answer, "loss", answer)
     loss = answer.get("loss") if isinstance(answer, Mapping) else first
@@ -120,24 +123,23 @@ class _Classes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (F.cross_entropy, F.nll_loss):
-            _check_class_axis(*args[:2])
+            _check_class_axis(args[0].shape, args[1].shape)
             has_settings = kwargs["weight"] is not None or kwargs["ignore_index"] != IGNORE
             if has_settings and not self.reduction:
                 vars(self).update(kwargs)
         return func(*args, **kwargs or {})
 
 
-def _check_class_axis(outputs: Tensor, targets: Tensor) -> None:
-    is_last = outputs.shape[:-1] == targets.shape != outputs.shape[:1] + outputs.shape[2:]
-    if is_last and outputs.ndim >= 3:
+def _check_class_axis(logits: torch.Size, targets: torch.Size) -> None:
+    if len(logits) >= 3 and logits[:-1] == targets != logits[:1] + logits[2:]:
         raise UserError(
             f"torch takes axis 1 of the logits for the classes, but with logits of shape "
-            f"{list(outputs.shape)} and targets of shape {list(targets.shape)} they are on the "
-            "last axis. Give the criterion logits.movedim(-1, 1)."
+            f"{list(logits)} and targets of shape {list(targets)} they are on the last axis. "
+            "Give the criterion logits.movedim(-1, 1)."
         )
 
 
-def _row_terms(weighting: Weighting, settings: Any, targets: Tensor) -> Tensor:
+def _row_terms(weighting: Weighting, settings: object, targets: Tensor) -> Tensor:
     """What each row adds to the divisor. `settings` may have class weights and ignore_index."""
     ones = torch.ones(len(targets), device=targets.device)
     if weighting in ("rows", "sum"):
@@ -153,7 +155,7 @@ def _row_terms(weighting: Weighting, settings: Any, targets: Tensor) -> Tensor:
     return terms.sum(1).float()
 
 # %% ../../nbs/lib/core/supervised.ipynb #rows
-def _is_torchs(criterion: Any) -> bool:
+def _is_torchs(criterion: object) -> bool:
     """Whether it is one of torch's loss modules, whose reduction is known."""
     return (
         isinstance(criterion, nn.Module) and criterion.forward.__module__ == nn.MSELoss.__module__
@@ -193,7 +195,7 @@ def in_fp32(value: Any) -> Any:
     return tree_map_only(Tensor, lambda t: t.float() if t.dtype in halves else t, value)
 
 
-def _apply(criterion: Any, outputs: Any, targets: Tensor, **options: str) -> Tensor:
+def _apply(criterion: Any, outputs: object, targets: Tensor, **options: str) -> Tensor:
     """The criterion's value in fp32. One that must be told its reduction gives the mean."""
     option = _signature(criterion).parameters.get("reduction")
     if option and option.default in (Parameter.empty, "none"):
@@ -202,7 +204,7 @@ def _apply(criterion: Any, outputs: Any, targets: Tensor, **options: str) -> Ten
         return criterion(*in_fp32((outputs, targets)), **options)
 
 
-def _check_shapes(criterion: Any, outputs: Tensor, targets: Tensor) -> None:
+def _check_shapes(criterion: object, outputs: Tensor, targets: Tensor) -> None:
     takes_labels = isinstance(criterion, (*_BY_CLASS, nn.MultiMarginLoss))
     elementwise = targets.is_floating_point() or (_is_torchs(criterion) and not takes_labels)
     if elementwise and outputs.shape != targets.shape:
@@ -229,9 +231,10 @@ def _row_losses(criterion: Any, outputs: Tensor, targets: Tensor) -> Tensor:
     return each.reshape(len(targets), -1).sum(1) / terms
 
 # %% ../../nbs/lib/core/supervised.ipynb #names
-_TAKEN = {"step", "val_loss", "total_steps", "updates_skipped", "examples_used", "examples_skipped"}
-_TAKEN |= {"epochs_done", "seconds", "throughput", "throughput_unit", "peak_memory_gb"}
-_TAKEN |= {"diverged", "stopped_early"}
+_TAKEN = (
+    "step val_loss total_steps epochs_done stopped_early updates_skipped examples_used "
+    "examples_skipped seconds throughput throughput_unit peak_memory_gb diverged"
+)
 
 
 def _by_name(metrics: Any) -> Mapping[str, Metric]:
@@ -243,7 +246,7 @@ def _by_name(metrics: Any) -> Mapping[str, Metric]:
     for name, metric in metrics.items():
         if not callable(metric):
             raise UserError(f"A metric is a function of outputs and targets, and not {metric!r}.")
-        if name in _TAKEN:
+        if name in _TAKEN.split():
             raise UserError(f"The summary has its own {name}. Give the metric another name.")
     return metrics
 
@@ -263,7 +266,7 @@ class Supervised(Task):
     _weighting: Weighting | None = "examples"  # None until `study_weighting` has found it
     _classes = _Classes()
     _answers: list[Answer] | None = None
-    _tokenizer: Any = None
+    _tokenizer: "PreTrainedTokenizerBase | None" = None
     not_for_muon = (*Task.not_for_muon, CRITERION)
 
     def __init__(
@@ -272,7 +275,7 @@ class Supervised(Task):
         criterion: Callable[..., Tensor] | None = None,
         metrics: Sequence[Metric] | Mapping[str, Metric] = (),
         *,
-        tokenizer: Any = None,
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
     ) -> None:
         self.model = model
         self.criterion = criterion
@@ -367,25 +370,25 @@ class Supervised(Task):
         """Try the loss on a few rows before training. `run` calls it."""
 
         def own_loss(batch: Batch) -> Tensor:
-            with self.keeping_answers() as answers:
-                run(batch)
+            answers.clear()  # a language model's logits are large
+            run(batch)
             return _loss_in(answers[0][0])
 
         self._classes = _Classes()
-        with self._classes, self.keeping_answers() as answers:
-            run(batch)
-        if not answers:  # a subclass with a loss of its own
-            self._weigh("examples")
-        elif not self._weighting and self.criterion is not None:
-            self._weigh(self._criterions_weighting(*answers[0]))
-        elif not self._weighting:
-            answers.clear()  # a language model's logits are large
-            self._weigh(self._models_weighting(batch, own_loss))
+        with self.keeping_answers() as answers:
+            with self._classes:
+                run(batch)
+            if not answers:  # a subclass with a loss of its own
+                self._weigh("examples")
+            elif self.criterion is None:
+                self._weigh(self._weighting or self._models_weighting(batch, own_loss))
+            else:
+                self._weigh(self._weighting or self._criterions_weighting(*answers[0]))
 
     def _fitting(
         self,
-        loss_of: Callable[[Any], Tensor],
-        given: Any,
+        loss_of: Callable[..., Tensor],
+        given: tuple[object, ...],
         targets: Tensor,
         plain: Any,
         error: float,
@@ -396,11 +399,11 @@ class Supervised(Task):
             def part(tensor: Tensor) -> Tensor:
                 return tensor[row : row + 1] if tensor.shape[:1] == targets.shape[:1] else tensor
 
-            return loss_of(tree_map_only(Tensor, part, given)).item()
+            return loss_of(*tree_map_only(Tensor, part, given)).item()
 
         reduction = self._classes.reduction
         noted = [w.replace("targets", "classes") for w in plain if reduction and "targets" in w]
-        whole = loss_of(given).item()
+        whole = loss_of(*given).item()
         parts = torch.tensor(list(map(of_row, range(len(targets)))))
         for weighting in noted + plain if reduction == "mean" else plain + noted:
             terms = _row_terms(weighting, self._settings(weighting), targets).cpu()
@@ -410,7 +413,7 @@ class Supervised(Task):
                 return weighting
         return None
 
-    def _criterions_weighting(self, outputs: Any, targets: Tensor) -> Weighting:
+    def _criterions_weighting(self, outputs: object, targets: Tensor) -> Weighting:
         criterion = self.criterion
         takes_reduction = _takes(_signature(criterion), "reduction")
         if takes_reduction and isinstance(outputs, Tensor):
@@ -428,10 +431,8 @@ class Supervised(Task):
             elif targets.ndim == 1 and len(targets.unique()) == 1 < len(targets):
                 targets = targets.clone()
                 targets[0] = not targets[0]  # rows of one class could not show a weighting by class
-        pair = outputs, targets
-        if found := self._fitting(
-            lambda some: _apply(criterion, *some), pair, targets, plain, 2e-5
-        ):
+        loss_of = partial(_apply, criterion)
+        if found := self._fitting(loss_of, (outputs, targets), targets, plain, 2e-5):
             return found
         name = getattr(criterion, "__name__", type(criterion).__name__)
         raise UserError(
@@ -457,7 +458,7 @@ class Supervised(Task):
             return plain[0]  # its rows cannot be taken apart
         # Each call runs the model anew, and lower precision rounds differently for each shape.
         exact = targets.is_cpu and not torch.is_autocast_enabled("cpu")
-        if found := self._fitting(loss_of, batch, targets, plain, 1e-4 if exact else 1e-2):
+        if found := self._fitting(loss_of, (batch,), targets, plain, 1e-4 if exact else 1e-2):
             return found
         notice(
             "The model's loss for a batch is not the mean of its losses for each example, as with "

@@ -285,7 +285,7 @@ def _headline(training: Training) -> str:
     size = f"{total:,}" if total == trainable else f"{trainable:,} trainable of {total:,}"
     used = {"compiled": hardware.compile, "CUDA graphs": passes.replayer, "sharded": passes.sharded}
     how = ", ".join([hardware.precision, *filter(used.get, used)])
-    at_once = passes.rows_of(int(training.train.buckets().min()), passes.size)
+    at_once = passes.rows_of(int(passes.sampler.buckets.min()), passes.size)
     start = f"; continuing from step {training.step}" if training.step else ""
     return (
         f"{size} parameters on {hardware.ranks} x {hardware.device.type}, {how}\n"
@@ -326,6 +326,8 @@ def _finished(training: Training) -> Summary:
     training.load_weights(facts["step"])
     if task.metric_functions:
         study(training.objective, training.train, training.hardware)
+        # No trial has shown that more than a batch fits.
+        training.passes.size = training.config.micro_batch_size or training.config.batch_size
         changed = {
             name: value
             for name, value in held_out_measures(training).items()
