@@ -93,7 +93,8 @@ def plan(only: str | None, slow: bool) -> dict[str, Callable[[], Result]]:
         of_lessons = "tests/course/test_notebooks.py"
         checks["pytest"] = partial(run, *pytest, of_lessons, "-k", f"{only}_ or links")
     else:
-        checks["pytest"] = partial(run, *pytest, "-n2", "--dist=loadfile", "--no-loadscope-reorder")
+        workers = [f"--tx=2*popen//python={PYTHON}", "--dist=loadfile", "--no-loadscope-reorder"]
+        checks["pytest"] = partial(run, *pytest, *workers)
         checks["chapters"] = partial(run, *chapters)
     checks |= {
         "ruff": partial(run, "ruff", "check"),

@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 from functools import cache
 
 import processes  # noqa: F401  (before torch is imported, and before any worker starts)
@@ -9,6 +10,7 @@ import pytest
 from trainlib.data.files import sample_path
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # ranks that tests start talk over loopback
+sys.executable = os.environ["NEW_PYTHON"]  # also in a worker that is itself a fork
 
 
 def pytest_collection_modifyitems(items):
@@ -30,6 +32,14 @@ def _private_cache(tmp_path_factory):
     root = tmp_path_factory.getbasetemp()
     shared = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
     os.environ["TRAINLIB_CACHE"] = str(shared / "cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_waiting_for_the_disk():
+    """No test cuts the power. The processes that tests start, and kill, still wait."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
 
 
 @pytest.fixture(scope="session")

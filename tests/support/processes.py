@@ -44,6 +44,7 @@ def start_server():
 # Several processes run at once, and threads that compete for a core are slower than one.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 if "FORKED_PYTHON" not in os.environ:  # or else a process above this one has a server to share
+    os.environ["NEW_PYTHON"] = sys.executable
     os.environ["FORKED_PYTHON"] = start_server() if sys.platform == "linux" else sys.executable
 PYTHON = os.environ["FORKED_PYTHON"]
 TORCHRUN = [PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2"]

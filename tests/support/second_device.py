@@ -1,7 +1,7 @@
 """Run a command with a stand-in CUDA device, on a machine that has no GPU.
 
-    python tests/second_device.py pytest tests/test_cuda.py -k resume
-    python tests/second_device.py trainlib train gpt --preset smoke --save_dir runs/trial
+    python tests/support/second_device.py pytest tests/cuda/test_cuda.py -k resume
+    python tests/support/second_device.py trainlib train gpt --preset smoke --save_dir runs/trial
 
 Every Python process that the command starts gets the device, from start_up/stand_in_cuda.py.
 STAND_IN_CARD=7.5 makes it a T4, and 9.0 an H100; the default is an A100.

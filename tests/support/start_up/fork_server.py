@@ -24,7 +24,9 @@ LIBRARIES = """
     transformers.modeling_utils transformers.models.auto.modeling_auto
     transformers.models.auto.tokenization_auto transformers.models.qwen3_moe.modeling_qwen3_moe
     diffusers.models.unets.unet_2d_condition diffusers.pipelines.pipeline_utils
-    scipy.signal soundfile matplotlib.figure ipykernel.kernelapp papermill
+    transformers.models.gpt2.modeling_gpt2 transformers.models.llama.modeling_llama
+    transformers.models.t5.modeling_t5 scipy.signal soundfile inflect sacrebleu
+    matplotlib.figure matplotlib.backends.backend_agg ipykernel.kernelapp papermill
 """.split()  # noqa: SIM905
 READ_ON_IMPORT = ("HF_", "OMP_", "CUDA_", "STAND_IN_")
 

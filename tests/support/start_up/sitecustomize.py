@@ -11,7 +11,7 @@ import os
 gc.set_threshold(200_000, 50, 50)
 atexit.register(gc.freeze)
 
-if library := os.environ.get("STAND_IN_CUDA"):  # set by tests/second_device.py
+if library := os.environ.get("STAND_IN_CUDA"):  # set by second_device.py
     import ctypes
 
     ctypes.CDLL(library)  # before torch is imported
