@@ -247,3 +247,14 @@ def test_data_on_disk_is_sampled_and_may_move_and_the_run_says_so(tmp_path, caps
     read.clear()
     run(tmp_path / "run", task_of()(), Files((tmp_path / "here").rename(tmp_path / "there")))
     assert len(read) == 32 and "32 of its 100 items" in capsys.readouterr().out
+
+
+def test_a_finished_run_measures_no_more_than_a_batch_at_once(tmp_path):
+    def task():
+        return Supervised(layers(), nn.CrossEntropyLoss(), [f1])
+
+    run(tmp_path, task(), batch_size=4, accumulate_steps=5)
+    again, sizes = task(), []
+    again.model.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
+    run(tmp_path, again, batch_size=4, accumulate_steps=5)
+    assert sizes[-4:] == [4, 4, 4, 1]

@@ -32,7 +32,7 @@ from trainlib.commands.main import main
 from trainlib.data.files import sample_path
 
 assert sample_path("plays").is_relative_to(sys.prefix), sample_path("plays")
-assert Path(api.__file__).with_name("py.typed").exists()
+assert Path(trainlib.__file__).with_name("py.typed").exists()
 for extra in ("jupyterlab", "nbdev", "tensorboard", "wandb", "comet_ml"):
     assert not find_spec(extra), extra
 for name in recipe_names():
