@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from benchmarks import arithmetic
 from benchmarks.harness import Case, Job, mean_loss, ours, stock_loop, stock_trainer
 from benchmarks.nanogpt import NanoGPT
-from trainlib.core.losses import IGNORE
-from trainlib.core.task import Batch
+from trainlib.core.task import IGNORE, Batch
 from trainlib.families.chat.causal import load_causal
 from trainlib.families.gpt.qwen import to_transformers
 from trainlib.families.seq2seq.model import architecture, build_model, head_is_tied

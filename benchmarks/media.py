@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.harness import Case, Job, mean_loss, ours, stock_loop
-from trainlib.core.losses import IGNORE
-from trainlib.core.task import Batch
+from trainlib.core.task import IGNORE, Batch
 from trainlib.families.flow.networks import unet_velocity
 
 

@@ -29,20 +29,18 @@ if TYPE_CHECKING:
         Stopped as Stopped,
         UserError as UserError,
     )
-    from trainlib.core.losses import (
-        IGNORE as IGNORE,
-        Loss as Loss,
-        MedianBalancer as MedianBalancer,
-        token_loss as token_loss,
-    )
     from trainlib.core.presets import RecipeConfig as RecipeConfig
     from trainlib.core.reporting import Reporter as Reporter
     from trainlib.core.samplers import BucketSampler as BucketSampler
     from trainlib.core.supervised import Supervised as Supervised
     from trainlib.core.task import (
+        IGNORE as IGNORE,
         Examples as Examples,
+        Loss as Loss,
+        MedianBalancer as MedianBalancer,
         Task as Task,
         Tensors as Tensors,
+        token_loss as token_loss,
     )
     from trainlib.core.trainer import fit as fit
     from trainlib.data.records import Record as Record, Skip as Skip
@@ -76,14 +74,13 @@ _HOMES = {
     "commands.train": "train",
     "core.config": "TrainConfig option",
     "core.errors": "Diverged Stopped UserError",
-    "core.losses": "IGNORE Loss MedianBalancer token_loss",
     "core.presets": "RecipeConfig",
     "data.records": "Record Skip",
     "recipes.base": "Recipe",
     "core.reporting": "Reporter",
     "core.samplers": "BucketSampler",
     "core.supervised": "Supervised",
-    "core.task": "Examples Task Tensors",
+    "core.task": "Examples IGNORE Loss MedianBalancer Task Tensors token_loss",
     "core.trainer": "fit",
     "families.flow.matching": "euler_path guided velocity_pair ResolutionSampler",
     "families.gpt.model": "HeadLoss",

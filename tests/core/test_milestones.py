@@ -20,8 +20,8 @@ from trainlib.commands.main import main
 from trainlib.core.checkpoints import Checkpoints
 from trainlib.core.errors import Stopped, UserError
 from trainlib.core.files import read_json
-from trainlib.core.losses import Loss
 from trainlib.core.reporting import Reporter, read_log
+from trainlib.core.task import Loss
 
 EARLY = {"total_steps": 30, "eval_every": 2, "patience": 3}
 

@@ -5,8 +5,7 @@ import toy
 from IPython import display
 
 from trainlib.core.config import TrainConfig
-from trainlib.core.progress import LivePlot, Progress
-from trainlib.core.reporting import CsvLogs, Pace, RunInfo, read_log
+from trainlib.core.reporting import CsvLogs, LivePlot, Pace, Progress, RunInfo, read_log
 
 
 def write(folder, done, steps, **columns):

@@ -9,11 +9,10 @@ from places import SUPPORT
 from safetensors.torch import load_file
 from toy import At, Tagger, examples, files_limited_to, flat, train
 
-from trainlib.core.checkpoints import Checkpoints
+from trainlib.core.checkpoints import Checkpoints, load_weights, weights_of
 from trainlib.core.errors import Stopped, UserError
 from trainlib.core.files import read_json, write_json
 from trainlib.core.reporting import read_log
-from trainlib.core.weights import load_weights, weights_of
 
 
 def contents(run):

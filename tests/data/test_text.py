@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from trainlib.core.losses import IGNORE
 from trainlib.core.samplers import Rows
+from trainlib.core.task import IGNORE
 from trainlib.data.text import pieces, tokenizer_from_text, windows_of
 from trainlib.data.tokenizers import check_round_trip, encode, load_tokenizer, train_tokenizer
 from trainlib.recipes.gpt import GPTConfig, GPTRecipe

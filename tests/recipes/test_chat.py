@@ -9,11 +9,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import trainlib
+from trainlib.core.checkpoints import load_weights
 from trainlib.core.errors import UserError
-from trainlib.core.losses import IGNORE, token_loss
 from trainlib.core.passes import load_batch
 from trainlib.core.samplers import Rows
-from trainlib.core.weights import load_weights
+from trainlib.core.task import IGNORE, token_loss
 from trainlib.data.tokenizers import train_tokenizer
 from trainlib.families.chat.causal import continue_prompts, last_logits, load_causal, one_row_loss
 from trainlib.families.chat.dora import AdaptedLinear

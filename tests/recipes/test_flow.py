@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 import trainlib
 from trainlib.commands.main import main
 from trainlib.core.errors import UserError
-from trainlib.core.losses import MedianBalancer
 from trainlib.core.reporting import read_log
+from trainlib.core.task import MedianBalancer
 from trainlib.core.trainer import check_fusable
 from trainlib.data.tokenizers import END
 from trainlib.families.flow.networks import encode_pixels, new_unet, new_vae

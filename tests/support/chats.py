@@ -12,7 +12,7 @@ import torch
 from tables import as_bytes
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from trainlib.core.losses import IGNORE
+from trainlib.core.task import IGNORE
 from trainlib.data.tokenizers import train_tokenizer
 
 TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))

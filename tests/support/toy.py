@@ -9,9 +9,8 @@ import torch
 from torch import nn
 
 from trainlib.core.config import TrainConfig
-from trainlib.core.losses import IGNORE, Loss, token_loss
 from trainlib.core.reporting import Reporter
-from trainlib.core.task import Task, Tensors
+from trainlib.core.task import IGNORE, Loss, Task, Tensors, token_loss
 from trainlib.core.trainer import fit
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

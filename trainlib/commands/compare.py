@@ -17,8 +17,7 @@ from .flags import CommandLine
 from .guard import Guard, home_of, is_stream
 from ..core.errors import UserError, notice, say
 from ..core.files import expanded, read_json, read_json_as
-from ..core.progress import in_notebook
-from ..core.reporting import read_log
+from ..core.reporting import in_notebook, read_log
 from ..core.runs import read_stored
 
 # %% ../../nbs/lib/commands/compare.ipynb #36db92ea

@@ -31,6 +31,7 @@ import torch
 from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..core.checkpoints import load_weights
 from ..core.config import GROUPS, TrainConfig
 from ..core.errors import Stopped
 from ..core.hardware import Hardware, gpu_memory, is_modern_gpu, pick_device
@@ -43,7 +44,6 @@ from ..core.samplers import BucketSampler, Rows, Schedule, cut
 from ..core.state import Training
 from ..core.task import Batch, Examples
 from ..core.trainer import run_training, update
-from ..core.weights import load_weights
 from ..data.files import sample_path
 from ..models.experts import has_grouped_kernel
 from ..recipes.base import Recipe

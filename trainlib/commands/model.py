@@ -23,7 +23,7 @@ from .guard import Guard, as_delivered
 from ..core.config import coerce
 from ..core.errors import UserError, printable, unknown
 from ..core.files import expanded, explaining_damage
-from ..core.progress import in_notebook
+from ..core.reporting import in_notebook
 from ..recipes.base import FileOptions, Options, Prompt
 from ..recipes.catalog import Kind, recipe_of
 

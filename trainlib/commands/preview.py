@@ -22,7 +22,7 @@ from .train import configured, recipe_values
 from ..core.errors import printable, say
 from ..core.files import expanded
 from ..core.presets import RecipeConfig
-from ..core.progress import in_notebook
+from ..core.reporting import in_notebook
 from ..core.runs import reconcile, resume_source
 from ..core.samplers import Schedule
 from ..data.parts import Parts

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .errors import UserError
 from .hardware import Hardware, OutOfMemory, fits
-from .losses import IGNORE
 from trainlib.core.passes import (
     Objective,
     add_sums,
@@ -26,7 +25,7 @@ from trainlib.core.passes import (
 )
 from .samplers import Indices, Rows, cut, spaced
 from .supervised import Supervised, in_fp32, predictions_in
-from .task import Examples, Measures, Metric, Sums, Task
+from .task import IGNORE, Examples, Measures, Metric, Sums, Task
 
 # %% ../../nbs/lib/core/evaluation.ipynb #judging
 @contextmanager

@@ -18,10 +18,10 @@ from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from .checkpoints import laid_out_like
 from .config import TrainConfig
 from .errors import UserError, notice
 from .hardware import Hardware, gpu_memory, import_bitsandbytes, is_modern_gpu
-from .weights import laid_out_like
 
 # %% ../../nbs/lib/core/optimizers.ipynb #76988a69
 def orthogonalize(matrices: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 from . import upgrade
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoints, gathered, load_weights, write_shards
 from .config import TrainConfig
 from .errors import UserError
 from .files import remove_folder
@@ -31,7 +31,6 @@ from .reporting import Reporter
 from .samplers import Schedule
 from .supervised import is_pretrained
 from .task import Examples, Measures, Task, is_recipe
-from .weights import gathered, load_weights, write_shards
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

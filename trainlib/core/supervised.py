@@ -19,12 +19,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from .checkpoints import save_weights, weights_of
 from .errors import UserError, notice
-from .losses import IGNORE, Loss
 from .optimizers import State, Weights
 from .pretrained import quietly
-from .task import Batch, Metric, Task
-from .weights import save_weights, weights_of
+from .task import IGNORE, Batch, Loss, Metric, Task
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -17,7 +17,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.utils.data import Dataset
 
 from . import upgrade
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoints, load_weights
 from .config import TrainConfig
 from .datasets import Collate, Items, as_examples, loading_ahead
 from .errors import Stopped, UserError, notice, releasing_memory, say, stop_requests
@@ -37,8 +37,17 @@ from trainlib.core.milestones import (
 )
 from .outlines import Outline, check_outline, outline_of, tell_of_sampling
 from .passes import divisor, fit_to_memory, read, recomputing
-from .progress import LivePlot, Progress, in_notebook, show_plot
-from .reporting import CsvLogs, Pace, Reporter, RunInfo, Tracker
+from trainlib.core.reporting import (
+    CsvLogs,
+    LivePlot,
+    Pace,
+    Progress,
+    Reporter,
+    RunInfo,
+    Tracker,
+    in_notebook,
+    show_plot,
+)
 from trainlib.core.runs import (
     check_data,
     claim,
@@ -51,7 +60,6 @@ from trainlib.core.runs import (
 from .state import Training, end_training, refuse
 from .supervised import CRITERION
 from .task import Examples, Measures, Task, data_fingerprint, is_recipe
-from .weights import load_weights
 
 # %% ../../nbs/lib/core/trainer.ipynb #8fb58f68
 def update(training: Training, stop: bool = False) -> tuple[Measures, bool]:

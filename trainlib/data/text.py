@@ -21,9 +21,8 @@ from numpy.typing import NDArray
 
 from ..core.errors import UserError
 from ..core.files import cached, fingerprint, read_json, write_json
-from ..core.losses import IGNORE
 from ..core.samplers import Rows, derive_seed
-from ..core.task import Batch, Examples
+from ..core.task import IGNORE, Batch, Examples
 from .files import TABLES, Reading, container, open_text, sample_ends, suffix_of
 from .records import Read, Record, Records, Skip
 from .rows import NoSuchColumns, read_rows

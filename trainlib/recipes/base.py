@@ -21,7 +21,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from safetensors.torch import load_file
 
 from ..core import upgrade
-from ..core.checkpoints import Checkpoints
+from ..core.checkpoints import Checkpoints, load_weights, save_weights
 from ..core.config import option
 from ..core.errors import UserError, notice, releasing_memory, say
 from ..core.evaluation import evaluate
@@ -56,7 +56,6 @@ from trainlib.core.runs import (
 from ..core.samplers import BucketSampler, Indices, Rows
 from ..core.task import Batch, Examples, Sums, Task, data_fingerprint
 from ..core.trainer import fit
-from ..core.weights import load_weights, save_weights
 from ..data.files import container
 from ..data.parts import Parts, Plan, Reader, tell_of_skipped
 from ..data.records import Read, Record, Records

@@ -21,13 +21,12 @@ from ..core.config import Share, option
 from ..core.errors import UserError
 from ..core.files import read_json
 from ..core.hardware import is_modern_gpu, pick_device
-from ..core.losses import IGNORE, Loss, token_loss
 from ..core.passes import recomputing
 from ..core.presets import RecipeConfig, epochs_within
 from ..core.pretrained import quietly
 from ..core.runs import read_stored
 from ..core.samplers import Indices
-from ..core.task import Batch, Examples, Sums
+from ..core.task import IGNORE, Batch, Examples, Loss, Sums, token_loss
 from ..data.files import TABLES, sample_path
 from ..data.parts import Parts
 from ..data.questions import as_trained

@@ -19,10 +19,9 @@ from ..core.config import Share, option
 from ..core.errors import UserError, notice, say
 from ..core.files import read_json, write_json
 from ..core.hardware import pick_device
-from ..core.losses import Loss, token_loss
 from ..core.presets import epochs_within
 from ..core.pretrained import locate
-from ..core.task import Batch
+from ..core.task import Batch, Loss, token_loss
 from ..data.files import existing, sample_path
 from ..data.parts import Parts
 from ..data.records import Records

@@ -14,17 +14,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from ..core.checkpoints import load_weights
 from ..core.config import Share, option
 from ..core.errors import UserError, notice
 from ..core.files import expanded, read_json, write_json
 from ..core.hardware import pick_device
-from ..core.losses import IGNORE, Loss
 from ..core.presets import RecipeConfig, epochs_within
 from ..core.pretrained import pretrained, quietly
 from ..core.runs import copy_into
 from ..core.samplers import Indices
-from ..core.task import Batch, Examples, Sums
-from ..core.weights import load_weights
+from ..core.task import IGNORE, Batch, Examples, Loss, Sums
 from ..data.files import TABLES, existing, sample_path, tidy
 from ..data.parts import Parts
 from ..data.questions import as_trained

@@ -20,14 +20,13 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..core.checkpoints import load_weights, weights_of
 from ..core.config import Share, option
 from ..core.errors import UserError
 from ..core.files import cached, expanded, fingerprint, read_json, write_json
-from ..core.losses import IGNORE, Loss, token_loss
 from ..core.reporting import Reporter
 from ..core.samplers import Indices
-from ..core.task import Batch, Examples, Sums
-from ..core.weights import load_weights, weights_of
+from ..core.task import IGNORE, Batch, Examples, Loss, Sums, token_loss
 from ..data.parts import Parts
 from ..data.records import Records
 from ..data.sources import Files

@@ -21,14 +21,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..core.checkpoints import load_weights, save_weights, weights_of
 from ..core.config import Share, option
 from ..core.errors import UserError
 from ..core.files import expanded, read_json, write_json, write_text
 from ..core.hardware import pick_device
-from ..core.losses import Loss
 from ..core.samplers import Indices
-from ..core.task import Batch, Examples, Sums
-from ..core.weights import load_weights, save_weights, weights_of
+from ..core.task import Batch, Examples, Loss, Sums
 from ..data.files import Reading, existing, numbered_lines, sample_path
 from ..data.parts import Parts, Plan
 from ..data.records import Records, evenly

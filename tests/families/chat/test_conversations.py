@@ -15,9 +15,9 @@ from chats import CALL, TOOLS, byte_tokenizer, save_base, talk, tokenizer_for, t
 
 import trainlib
 from trainlib.core.errors import UserError
-from trainlib.core.losses import IGNORE
 from trainlib.core.passes import load_batch
 from trainlib.core.samplers import Rows
+from trainlib.core.task import IGNORE
 from trainlib.data.sources import Files
 from trainlib.data.tokenizers import train_tokenizer
 from trainlib.families.chat.chat_format import ChatFormat

@@ -9,8 +9,8 @@ from tables import as_bytes
 from text_pairs import read_pairs
 
 from trainlib.core.errors import UserError
-from trainlib.core.losses import IGNORE
 from trainlib.core.samplers import BucketSampler
+from trainlib.core.task import IGNORE
 from trainlib.families.seq2seq.pairs import PairFormat, Pairs
 from trainlib.families.seq2seq.vocabulary import train_unigram
 from trainlib.recipes.seq2seq import Seq2SeqRecipe

@@ -9,8 +9,8 @@ import torch
 from small import write_shards
 
 from trainlib.core.errors import UserError
-from trainlib.core.losses import IGNORE
 from trainlib.core.samplers import BucketSampler
+from trainlib.core.task import IGNORE
 from trainlib.data.records import Record
 from trainlib.families.speech.recordings import sample_recordings
 from trainlib.families.speech.shards import Utterances, join_words, open_shards

@@ -2,8 +2,8 @@
 
     python make.py OUT_FOLDER
 
-Each case is a short run, without its export, on data that the release misread. Its expected.json has the settings,
-what the run held out and how many examples it trained on.
+Each case is a short run, without its export, on data that the release misread. Its expected.json
+has the settings, what the run held out, and its summary.
 """
 
 import json

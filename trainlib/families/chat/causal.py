@@ -25,8 +25,8 @@ from ...core.errors import UserError, notice
 from ...core.exports import keeps_tuning
 from ...core.files import Manifest, expanded, fingerprint, read_json, write_json
 from ...core.hardware import import_bitsandbytes
-from ...core.losses import IGNORE, token_loss
 from ...core.pretrained import locate, pretrained, quietly
+from ...core.task import IGNORE, token_loss
 from ...data.tokenizers import rows_needed
 from .chat_format import ChatFormat
 from .dialogue import in_turns

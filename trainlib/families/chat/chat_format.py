@@ -14,8 +14,8 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from ...core.errors import UserError, notice
-from ...core.losses import IGNORE
 from ...core.pretrained import limiting_templates
+from ...core.task import IGNORE
 from ...data.files import tidy
 from ...data.tokenizers import Tokenizer, encode
 from .dialogue import REASONING, Message, in_turns, is_learned

@@ -18,9 +18,8 @@ from torch import Tensor
 
 from ...core.errors import UserError, notice
 from ...core.files import cached, fingerprint, read_json, write_json
-from ...core.losses import IGNORE
 from ...core.samplers import Indices, Rows, length_buckets
-from ...core.task import Batch, Examples
+from ...core.task import IGNORE, Batch, Examples
 from ...data.records import Ragged, Records
 from .causal import continue_prompts, ends_of, positions_of
 from .chat_format import ChatFormat

@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from ...core.checkpoints import save_weights
 from ...core.errors import UserError, unknown
 from ...core.files import write_json
-from ...core.weights import save_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -20,13 +20,13 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ...core.checkpoints import save_weights
 from ...core.errors import UserError
 from ...core.files import fingerprint, read_json_as, write_json
 from ...core.hardware import is_modern_gpu, pick_device
 from ...core.pretrained import limiting_templates, locate, pretrained, quietly
 from ...core.samplers import length_buckets
 from ...core.task import Batch
-from ...core.weights import save_weights
 from trainlib.data.tokenizers import (
     ASSISTANT,
     END,

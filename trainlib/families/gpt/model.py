@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core.errors import UserError
-from ...core.losses import IGNORE, token_loss
 from ...core.optimizers import Updater
+from ...core.task import IGNORE, token_loss
 from ...models.attention import KVCache, RMSNorm, Rotation, SelfAttention, rotation
 from ...models.cpu_block import run_block, suits
 from ...models.experts import FeedForward, MixtureOfExperts, Routing, compute_dtype

@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ...core.checkpoints import load_weights, weights_of
 from ...core.errors import UserError
 from ...core.pretrained import locate, pretrained, quietly
-from ...core.weights import load_weights, weights_of
 from ...data.tokenizers import Tokenizer
 from .model import GPT, GPTShape
 

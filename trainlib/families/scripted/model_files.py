@@ -27,11 +27,11 @@ from torch.fx import GraphModule
 from torch.jit import ScriptModule
 from torch.utils._pytree import tree_leaves
 
+from ...core.checkpoints import load_weights, weights_of
 from ...core.errors import UserError, notice
 from ...core.exports import keeps_tuning
-from ...core.losses import token_loss
 from ...core.pretrained import pretrained
-from ...core.weights import load_weights, weights_of
+from ...core.task import token_loss
 from ...data.files import existing
 from ...models.sampling import seeded
 

@@ -18,9 +18,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ...core.errors import UserError
-from ...core.losses import IGNORE, token_loss
 from ...core.pretrained import pretrained, without_warnings
-from ...core.task import Batch
+from ...core.task import IGNORE, Batch, token_loss
 from ...data.files import tidy
 from ...data.tokenizers import Tokenizer
 from ...models.sampling import Written, in_batches

@@ -18,9 +18,8 @@ from torch import Tensor
 
 from ...core.errors import UserError, notice
 from ...core.files import cached, fingerprint
-from ...core.losses import IGNORE
 from ...core.samplers import Indices, Rows, length_buckets
-from ...core.task import Batch, Examples
+from ...core.task import IGNORE, Batch, Examples
 from ...data.files import USUAL, Reading, container, numbered_lines, tidy
 from ...data.questions import PASSAGES, bare_cells, question_in
 from ...data.records import Ragged, Record, Records

@@ -18,9 +18,9 @@ from numpy.typing import ArrayLike
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ...core.checkpoints import save_weights
 from ...core.errors import UserError
 from ...core.pretrained import locate, pretrained, quietly
-from ...core.weights import save_weights
 from .audio import MEL_BANDS, MEL_HOP, MEL_RATE, log_mel, mel_to_wave
 from ...models.sampling import seeded
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ...core.errors import UserError
-from ...core.losses import IGNORE
+from ...core.task import IGNORE
 from ...models.attention import KVCache, RMSNorm, Rotation, SelfAttention, rotation
 from ...models.cpu_block import run_block, suits
 from ...models.experts import FeedForward

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ...core.checkpoints import load_weights, save_weights, weights_of
 from ...core.errors import UserError, notice, unknown
 from ...core.files import expanded, read_json, write_json
 from ...core.hardware import pick_device
-from ...core.weights import load_weights, save_weights, weights_of
 from ...data.files import existing
 from trainlib.families.speech.audio import (
     AUDIO_SUFFIXES,
