@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 ROOT = Path(__file__).resolve().parents[1]
 SUPPORT = ROOT / "tests" / "support"
 Result = tuple[bool, str]
-CACHE = TemporaryDirectory(ignore_cleanup_errors=True)  # shared by the lessons, and not the user's
+CACHE = TemporaryDirectory(ignore_cleanup_errors=True)  # for lessons and tests; not the user's
 FAMILIES = {  # its folder in families/, its recipe and its lesson
     "gpt": ("gpt", "gpt", "02"),
     "chat": ("chat", "chat", "03"),
@@ -29,7 +29,7 @@ FAMILIES = {  # its folder in families/, its recipe and its lesson
 
 paths = [str(SUPPORT / "start_up"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-os.environ |= {"PYTHONUTF8": "1", "TRAINLIB_CACHE": CACHE.name}
+os.environ |= {"PYTHONUTF8": "1", "TRAINLIB_CACHE": CACHE.name, "CHECKS_CACHE": CACHE.name}
 # Several processes run at once, and threads that compete for a core are slower than one.
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 # glibc keeps freed memory, where it would fetch new pages from the system for each large tensor.

@@ -15,13 +15,15 @@ sys.executable = os.environ["NEW_PYTHON"]  # also in a worker that is itself a f
 
 def pytest_collection_modifyitems(items):
     """These files take longest. Run first, they leave no core idle at the end."""
-    first = ["recipes", "notebooks", "gpt_recipe", "ranks", "kills", "stored_runs"]
+    first = ["second_device", "released", "ranks", "recipes", "awkward_input", "flow"]
+    first += ["stored_runs", "pinned_runs", "scripted", "seq2seq", "gpt_recipe", "chat", "voice"]
     places = {f"test_{name}": place for place, name in enumerate(first)}
     items.sort(key=lambda item: places.get(item.path.stem, len(first)))
 
 
-def pytest_collection_finish():
-    """What the imports have made stays alive, so `gc.collect` need not look through it."""
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """What is alive by now mostly stays so, and `gc.collect` need not look through it again."""
     gc.collect()
     gc.freeze()
 
@@ -31,7 +33,7 @@ def _private_cache(tmp_path_factory):
     """Keeps tests, and the processes that they start, out of the user's own cache."""
     root = tmp_path_factory.getbasetemp()
     shared = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
-    os.environ["TRAINLIB_CACHE"] = str(shared / "cache")
+    os.environ["TRAINLIB_CACHE"] = os.environ.get("CHECKS_CACHE", str(shared / "cache"))
 
 
 @pytest.fixture(scope="session", autouse=True)

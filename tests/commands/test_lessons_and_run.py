@@ -2,13 +2,13 @@
 
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import nbformat
 import pytest
 import small
 from places import ROOT
+from processes import PYTHON
 
 from trainlib.commands import lessons
 from trainlib.commands.main import main
@@ -75,7 +75,7 @@ def test_run_takes_parameters_from_files_and_flags(tmp_path, monkeypatch, capfd)
     Path("1.yaml").write_text("a: 007\nb: first\nc: first\n")
     Path("2.yaml").write_text("b: no\n")
     words = ["run", "in.ipynb", "out.ipynb", "-p", "c", "flag", "-f", "1.yaml", "-f", "2.yaml"]
-    command = [sys.executable, "-m", "trainlib", *words]  # it replaces the signals' handlers
+    command = [PYTHON, "-m", "trainlib", *words]  # it replaces the signals' handlers
     subprocess.run(command, check=True)
     assert "['007', 'no', 'flag']" in capfd.readouterr().out
     Path("2.yaml").write_text("d: 1\n")

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from places import SUPPORT
+from processes import PYTHON
 
 from trainlib.core.checkpoints import Checkpoints
 from trainlib.recipes.catalog import recipe_names
@@ -17,7 +18,7 @@ EVERY_RECIPE = [pytest.param(name, 20, marks=pytest.mark.slow) for name in recip
 def test_a_run_killed_again_and_again_equals_an_unbroken_one(tmp_path, play, recipe, kills):
     worker = SUPPORT / "kill_worker.py"
     printed = subprocess.check_output(
-        [sys.executable, worker, tmp_path, recipe, play, str(kills)],
+        [PYTHON, worker, tmp_path, recipe, play, str(kills)],
         env=os.environ | {"OMP_NUM_THREADS": "1"},
         timeout=1800,
     )

@@ -11,9 +11,10 @@ import pytest
 import torch
 from own_worker import assert_close_logs
 from places import SUPPORT
+from processes import PYTHON, TORCHRUN
 from ranks_worker import EXPERTS, SHARDED
 from safetensors.torch import load_file
-from toy import TORCHRUN, At, examples, train
+from toy import At, examples, train
 
 import trainlib
 from trainlib.core.checkpoints import Checkpoints
@@ -103,6 +104,15 @@ def test_an_error_while_one_rank_prepares_stops_both_with_its_message(two):
     assert all("gone.txt does not exist" in (two / f"error{n}.txt").read_text() for n in (0, 1))
 
 
+def test_ranks_in_new_interpreters_train_and_end_quietly(two, tmp_path):
+    """The other tests' ranks are forks, which skip the imports and part of Python's exit."""
+    rank = [sys.executable, "-c", "import sys, toy; toy.train(sys.argv[1])", tmp_path]
+    command = [sys.executable, *TORCHRUN[1:], "--no-python", *rank]
+    done = subprocess.run(command, cwd=SUPPORT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "destroy_process_group" not in done.stderr, done.stderr
+    assert_same_run(tmp_path, two / "begun alone")
+
+
 def started_by_hand(program, *arguments):
     """The exit status and the errors of two ranks that no launcher watches."""
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -110,7 +120,7 @@ def started_by_hand(program, *arguments):
     shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-c", program, *arguments],
+            [PYTHON, "-c", program, *arguments],
             env=shared | {"RANK": rank, "LOCAL_RANK": rank},
             cwd=SUPPORT,
             stderr=subprocess.PIPE,

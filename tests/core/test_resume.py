@@ -1,11 +1,11 @@
 import signal
 import subprocess
-import sys
 from contextlib import ExitStack
 
 import pytest
 import torch
 from places import SUPPORT
+from processes import PYTHON
 from safetensors.torch import load_file
 from toy import At, Tagger, examples, files_limited_to, flat, train
 
@@ -182,7 +182,7 @@ def test_auto_is_adamw_where_memory_allows_and_stays_what_it_was(tmp_path, monke
 
 
 def test_a_second_process_in_the_same_folder_is_refused(tmp_path):
-    command = [sys.executable, "-c", f"import toy; toy.train({str(tmp_path)!r})"]
+    command = [PYTHON, "-c", f"import toy; toy.train({str(tmp_path)!r})"]
     results = []
 
     def intrude():

@@ -11,6 +11,7 @@ from processes import PYTHON, TORCHRUN
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it is a new interpreter")
 PROGRAM = """
 import atexit, os, sys
+sys.stdout.reconfigure(encoding="utf-8")
 atexit.register(print, "at exit")
 print(__name__, sys.argv[1:], os.getcwd(), os.environ["COLOUR"], input(), "trainlib" in sys.modules)
 sys.exit("the message")
@@ -19,7 +20,12 @@ RANK = """
 import os, sys
 os.write(1, f"{os.environ['RANK']}:{'torch' in sys.modules} ".encode())
 """
-WAITING = "import time; print(flush=True); time.sleep(600)"
+WAITING = """
+import signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+print(flush=True)
+time.sleep(600)
+"""
 
 
 @pytest.mark.parametrize("words", [["-c", PROGRAM], ["-m", "program"], ["-u", "program.py"]])

@@ -9,6 +9,7 @@ import sys
 import pyarrow as pa
 import pytest
 import small
+from processes import PYTHON
 from pyarrow import ipc, parquet
 
 from trainlib.commands.main import main
@@ -48,7 +49,7 @@ def test_small_files_that_stand_for_gigabytes_are_refused_quickly(tmp_path):
         f"for job in {[*jobs, ['--config', 'a.yaml']]}: assert main({PREVIEW} + job) == 2"
     )
     done = subprocess.run(
-        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=120
+        [PYTHON, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=120
     )
     assert done.returncode == 0, done.stderr[-500:]
     assert done.stderr.count("unpacks to over") == done.stderr.count("aliases stand for") == 2

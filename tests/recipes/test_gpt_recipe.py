@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from processes import PYTHON
 from toy import At
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -60,10 +61,11 @@ def test_stopped_twice_in_new_processes_it_equals_an_unbroken_run(tmp_path, play
     flags = ["--data_path", play, "--total_steps", 90, "--dropout", 0.1, "--optimizer", "muon"]
     flags += ["--revive_every", 20, "--revive_below", 0.3, "--lr", 0.02, "--balance_weight", 0]
     flags += ["--eval_every", 30, "--preview_every", 0, "--batch_size", 4, "--device", "cpu"]
-    launch = [sys.executable, "-m", "trainlib", *command(tmp_path / "broken", *flags)]
+    launch = ["-m", "trainlib", *command(tmp_path / "broken", *flags)]
     log = tmp_path / "broken" / "train_log.csv"
-    for step, number in ((18, signal.SIGINT), (30, signal.SIGTERM)):
-        process = subprocess.Popen(launch, stdout=subprocess.DEVNULL)
+    # One of the two is a new interpreter, whose hashes of strings differ from this process's.
+    for python, step, number in ((PYTHON, 18, signal.SIGINT), (sys.executable, 30, signal.SIGTERM)):
+        process = subprocess.Popen([python, *launch], stdout=subprocess.DEVNULL)
         while len(read_log(log).get("step", [])) < step and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(number)

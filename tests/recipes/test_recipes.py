@@ -18,6 +18,7 @@ from trainlib.core.errors import Stopped, UserError
 from trainlib.core.files import read_json
 from trainlib.core.reporting import read_log
 from trainlib.core.task import Task
+from trainlib.data.files import sample_path
 from trainlib.recipes.catalog import find_recipe, recipe_names
 
 STEPS = 4
@@ -27,7 +28,8 @@ def settings(name, run, **changes):
     options = find_recipe(name).config_class.options()
     fixed = {"save_dir": run, "device": "cpu", "total_steps": STEPS, "eval_examples": 4}
     fixed |= {"eval_every": STEPS, "preview_every": 0}
-    fixed |= {"val_share": 0.002} if name == "gpt" else {}  # two whole plays take seconds
+    if name == "gpt":  # tokenizing all of the plays takes seconds, and lesson 02 does that
+        fixed |= {"data_path": sample_path("plays/king_lear.txt"), "val_share": 0.05}
     return fixed | ({"dropout": 0} if "dropout" in options else {}) | changes
 
 

@@ -37,7 +37,8 @@ def test_chat_on_a_gpt_run_makes_a_few_passes(tmp_path, gpt_run, preset):
 
 
 @pytest.mark.parametrize(("preset", "count"), [("cpu", 50_000), *((p, 100) for p in PRESETS)])
-def test_seq2seq_makes_a_few_passes(tmp_path, preset, count):
+def test_seq2seq_makes_a_few_passes(tmp_path, monkeypatch, preset, count):
+    monkeypatch.setattr(trainlib.Seq2SeqRecipe, "sample_bytes", 200_000)
     rows = ({"text": f"say the number {n}", "target": f"it is {n}"} for n in range(count))
     found = preview("seq2seq", preset, write_rows(tmp_path / "a.jsonl", rows))
     assert 1 <= found["epochs"] <= 15

@@ -4,13 +4,13 @@ import ast
 import csv
 import shutil
 import subprocess
-import sys
 from collections import Counter
 
 import numpy as np
 import pytest
 import soundfile
 import torch
+from processes import PYTHON
 from small import train
 
 import trainlib
@@ -129,7 +129,7 @@ def test_the_export_speaks_without_trainlib(run, tmp_path):
         "runpy.run_path(sys.argv[0], run_name='__main__')"
     )
     words = [export / "speak.py", text, tmp_path / "its.wav", "--speaker", "low"]
-    subprocess.run([sys.executable, "-c", code, *words], check=True, cwd=tmp_path)
+    subprocess.run([PYTHON, "-c", code, *words], check=True, cwd=tmp_path)
     ours, its = (soundfile.read(tmp_path / f"{name}.wav")[0] for name in ("ours", "its"))
     assert np.allclose(ours, its, atol=1e-3) and ours.std() > 0.01
 

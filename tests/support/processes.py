@@ -32,7 +32,7 @@ def start_server():
         server = subprocess.Popen(
             [sys.executable, START_UP / "fork_server.py", str(listener.fileno()), program],
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,  # or `sys.stdout` of a fork would believe that it can seek
             pass_fds=[listener.fileno()],
             start_new_session=True,  # so that Ctrl+C reaches a process once, through its client
         )

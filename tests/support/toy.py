@@ -1,7 +1,6 @@
 """A small task with unequal target counts, shared by the tests of the loop."""
 
 import signal
-import sys
 from contextlib import contextmanager
 
 import pytest
@@ -12,9 +11,6 @@ from trainlib.core.config import TrainConfig
 from trainlib.core.reporting import Reporter
 from trainlib.core.task import IGNORE, Loss, Task, Tensors, token_loss
 from trainlib.core.trainer import fit
-
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 class Tagging(Tensors):

@@ -1,12 +1,14 @@
 """How captions become the states that the UNet attends to."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 from picture_data import settings, stopping
 
 from trainlib.core.errors import UserError
+from trainlib.core.pretrained import limiting_templates
 from trainlib.data.tokenizers import ASSISTANT, END, train_tokenizer
 from trainlib.families.flow.text_encoder import (
     TextEncoder,
@@ -61,7 +63,9 @@ def test_long_captions_keep_the_pooled_token_and_markers_stay_text():
     assert caption_tokens(tokenizer, ["", ""], "", limit=8) == ([tokenizer.eos_token_id], range(0))
 
 
-def test_a_template_that_loops_is_refused(tmp_path):
+def test_a_template_that_loops_is_refused(tmp_path, monkeypatch):
+    sooner = partial(limiting_templates, 0.5)
+    monkeypatch.setattr("trainlib.families.flow.text_encoder.limiting_templates", sooner)
     tokenizer = train_tokenizer([""], 259)
     tokenizer.chat_template = "{% for a in range(99999) %}" * 2 + "{% endfor %}" * 2
     tokenizer.save_pretrained(tmp_path)

@@ -20,7 +20,7 @@ from pathlib import Path
 from types import ModuleType
 
 LIBRARIES = """
-    torch._dynamo torch.distributed.fsdp torch.distributed.run accelerate datasets peft
+    torch._dynamo torch.distributed.fsdp torch.distributed.launcher accelerate datasets peft
     transformers.modeling_utils transformers.models.auto.modeling_auto
     transformers.models.auto.tokenization_auto transformers.models.qwen3_moe.modeling_qwen3_moe
     diffusers.models.unets.unet_2d_condition diffusers.pipelines.pipeline_utils
