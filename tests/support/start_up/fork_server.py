@@ -87,6 +87,12 @@ def answer(connection):
     os._exit(0)
 
 
+def reap():
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def serve(listener):
     """Returns only in a new process, with the request for it."""
     with listener:
@@ -96,9 +102,8 @@ def serve(listener):
             if not os.fork():
                 return answer(connection)
             connection.close()
-            with suppress(ChildProcessError):
-                while os.waitpid(-1, os.WNOHANG)[0]:
-                    pass
+            reap()
+    reap()
     os._exit(0)
 
 
