@@ -108,7 +108,7 @@ class _View:
     def __call__(self, cells: dict[str, Any], container: str) -> dict[str, Any]:
         kept = (name for name in cells if name.lower() not in self.hidden)
         seen = {name: self._cell(cells[name], container) for name in kept}
-        asked = []
+        asked: list[dict[str, str]] = []
         for name, cell in seen.items():
             role = self.roles.get(name.lower())
             if role and isinstance(cell, str):
@@ -244,7 +244,7 @@ def _of_latents(config: Any, records: Any) -> str:
     starts = dict(zip(files, accumulate(map(len, shards), initial=0), strict=False))
     rows = [starts[one.file] + one.target["row"] for one in records]
     shapes = [(one.target["channels"], *one.target["size"][::-1]) for one in records]
-    layout = hashlib.sha256(np.append(rows, shapes))
+    layout = hashlib.sha256(np.append(rows, shapes).data)
     numbers = hashlib.sha256()
     limit = None if records.files.held else config.limit
     for array in pa.chunked_array(shards)[:limit].chunks:

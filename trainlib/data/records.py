@@ -74,7 +74,7 @@ class Ragged:
 
 class _Stored(Ragged, Sequence[Record]):
     def __getitem__(self, index: Any) -> Any:
-        return Record._make(marshal.loads(super().__getitem__(index)))
+        return Record._make(marshal.loads(super().__getitem__(index).data))
 
 # %% ../../nbs/lib/data/records.ipynb #71675f90
 _ENTRY = np.dtype([(name, "<u8") for name in ("position", "digest", "group", "start", "stop")])
@@ -190,7 +190,7 @@ class Records:
             notice(
                 "Every training example is also held out, so val_loss is not a held-out measure."
             )
-            own = held.table["position"] if held.store is self.store else []
+            own: ArrayLike = held.table["position"] if held.store is self.store else []
             table = self.table[~np.isin(self.table["position"], own)]
         return replace(self, table=table, skips=dict(self.skips))
 

@@ -373,7 +373,7 @@ def find(
 
 def size_of(path: str | Path | None) -> float:
     """The bytes of text at `path`, for a preset to suit itself to. Infinite if it is not here."""
-    if not (path and (path := Path(path)).exists()):
+    if not (path and (root := Path(path)).exists()):
         return math.inf
-    files = [f for f in every_file(path) if f.is_file() and not _unusable(f, (*TEXT, *TABLES))]
-    return sum(file.stat().st_size for file in (files if path.is_dir() else [path]))
+    files = [f for f in every_file(root) if f.is_file() and not _unusable(f, (*TEXT, *TABLES))]
+    return sum(file.stat().st_size for file in (files if root.is_dir() else [root]))
