@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..core import upgrade
 from ..core.config import Share, option
-from ..core.errors import UserError
+from ..core.errors import UserError, notice
 from ..core.files import read_json
 from ..core.hardware import is_modern_gpu, pick_device
 from ..core.passes import recomputing
@@ -301,6 +301,8 @@ def _examples(
 ) -> Conversations | Packs:
     most = config.max_examples if training else None
     talks = Conversations(records, chat, limit, config.cache, most)
+    if talks.cut:
+        notice(f"{talks.cut} conversations lose their last turns to max_seq_len.")
     if not (training and config.packing):
         return talks
     return Packs(talks, min(config.max_seq_len or max(1024, talks.lengths.max() + 1), limit))
@@ -375,9 +377,9 @@ class ChatRecipe(Recipe[ChatConfig]):
     def hold_out(cls, config: ChatConfig, records: Records) -> Records:
         if len(records) * config.val_share < 50:  # so few might all turn out to be too long
             every = replace(records, skips={})
-            with redirect_stdout(None):  # `prepare` and `examples` give the notices
+            with redirect_stdout(None):  # `prepare` gives its notices
                 shape, chat = _shape_and_format(config, Parts(every, every))
-                fitting = Conversations(every, chat, _limit(config, shape), config.cache)
+            fitting = Conversations(every, chat, _limit(config, shape), config.cache)
             records = records.take(np.unique(fitting.indices))
         return super().hold_out(config, records)
 

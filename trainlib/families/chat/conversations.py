@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.errors import UserError, notice
+from ...core.errors import UserError
 from ...core.files import cached, fingerprint, read_json, write_json
 from ...core.samplers import Indices, Rows, length_buckets
 from ...core.task import IGNORE, Batch, Examples
@@ -77,8 +77,6 @@ class Conversations(Examples):
                 records.skip(
                     records[index], f"the first exchange has {length} tokens, over {limit}"
                 )
-        if self.cut:
-            notice(f"{self.cut} conversations lose their last turns to max_seq_len.")
         # Of each sequence: its record, its last reply, where its targets start, and their number.
         self.indices, self.turns, firsts, self.counts = np.load(folder / "table.npy")[:most].T
         if not len(firsts):
