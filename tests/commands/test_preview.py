@@ -54,7 +54,7 @@ def test_a_terminal_gets_colour(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".parquet", ".arrow"])
 def test_large_data_is_estimated_from_a_sample(tmp_path, capsys, monkeypatch, suffix):
-    monkeypatch.setattr(trainlib.Seq2SeqRecipe, "sample_bytes", 100_000)
+    monkeypatch.setattr(trainlib.Seq2SeqRecipe, "sample_bytes", 200_000)
     rows = [
         {"text": f"{hash(str(n)):x} and\n{n:06}" * 3, "target": f"{n:06}"} for n in range(40_000)
     ]
