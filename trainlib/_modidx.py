@@ -860,6 +860,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'trainlib.core.runs._has_moved': ('lib/core/runs.html#_has_moved', 'trainlib/core/runs.py'),
                                     'trainlib.core.runs._locked': ('lib/core/runs.html#_locked', 'trainlib/core/runs.py'),
                                     'trainlib.core.runs._stored_values': ('lib/core/runs.html#_stored_values', 'trainlib/core/runs.py'),
+                                    'trainlib.core.runs._versions': ('lib/core/runs.html#_versions', 'trainlib/core/runs.py'),
                                     'trainlib.core.runs.check_data': ('lib/core/runs.html#check_data', 'trainlib/core/runs.py'),
                                     'trainlib.core.runs.claim': ('lib/core/runs.html#claim', 'trainlib/core/runs.py'),
                                     'trainlib.core.runs.copy_into': ('lib/core/runs.html#copy_into', 'trainlib/core/runs.py'),

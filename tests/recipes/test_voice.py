@@ -113,7 +113,7 @@ def test_a_paragraph_is_its_sentences_with_pauses_between(run):
         (["--prompt", " "], "No text"),
         (["--prompt", "?! 😀 привет"], "can say nothing"),
         (["--prompt", "a", "--speaker", "nobody"], "high, low"),
-        (["--prompt", "a", "--speed", "0"], "speed from"),
+        (["--prompt", "a", "--speed", "0"], "speed cannot be '0'"),
     ],
 )
 def test_what_cannot_be_said_gets_a_message_and_no_file(run, tmp_path, capsys, flags, message):

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
@@ -94,6 +95,12 @@ def _stored_values(config: TrainConfig) -> dict[str, Any]:
     return config.to_dict() | {name: str(path) for name, path in config.local_paths().items()}
 
 
+@cache
+def _versions() -> dict[str, str]:
+    names = ("trainlib", "torch", "transformers", "accelerate", "diffusers", "bitsandbytes")
+    return {name: d.version for name in names for d in distributions(name=name)}
+
+
 def write_record(
     config: TrainConfig,
     data: str,
@@ -103,7 +110,6 @@ def write_record(
     more: Mapping[str, object] = {},
 ) -> None:
     """Write config.json. `data` is the examples' fingerprint; `in_effect` overrules settings."""
-    names = ("trainlib", "torch", "transformers", "accelerate", "diffusers", "bitsandbytes")
     record = {
         "format_version": FORMAT_VERSION,
         "recipe": getattr(config, "recipe", None),
@@ -112,7 +118,7 @@ def write_record(
         "in_effect": in_effect,
         "data": data,
         "held_out": held_out,  # the fingerprint of those examples alone
-        "versions": {name: d.version for name in names for d in distributions(name=name)},
+        "versions": _versions(),
         "outline": outline,
         **more,
     }

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.errors import UserError
+from ...core.errors import UserError, notice
 from ...core.files import cached, fingerprint, read_json, write_json
 from ...core.samplers import Indices, Rows, length_buckets
 from ...core.task import IGNORE, Batch, Examples
