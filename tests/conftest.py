@@ -83,3 +83,14 @@ def own(name, trained, tmp_path):
     """The small data of the recipe `name`, and this test's own copy of the run on it."""
     data, run = trained(name)
     return data, shutil.copytree(run, tmp_path / "run")
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Gives a function that puts a text or bytes into a file, and returns its path."""
+
+    def write(text, name="talk.txt"):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return tmp_path / name
+
+    return write

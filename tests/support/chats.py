@@ -1,5 +1,6 @@
 """Conversations, real chat templates, and tiny bases to tune on them."""
 
+import json
 import re
 from copy import deepcopy
 from functools import cache
@@ -120,3 +121,7 @@ def ask_transformers(export, messages, **options):
     )
     ids = model.generate(**given, max_new_tokens=40, do_sample=False)
     return tokenizer.decode(ids[0, given["input_ids"].size(1) :])
+
+
+def jsonl(*conversations):
+    return "".join(json.dumps({"messages": messages}) + "\n" for messages in conversations)

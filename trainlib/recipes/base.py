@@ -50,6 +50,7 @@ from trainlib.core.runs import (
     copy_into,
     read_record,
     read_stored,
+    record_so_far,
     recorded_config,
     resume_source,
 )
@@ -406,10 +407,10 @@ def _seeded(config: RecipeConfig) -> Iterator[None]:
 
 def _continued(config: RecipeConfig) -> dict[str, Any]:
     """The record of the run that `config` goes on with, if there is one."""
-    run = Path(config.save_dir)
-    if not (run / "config.json").exists():
-        return read_record(source[0]) if (source := resume_source(config)) else {}
-    return read_record(run)
+    record = record_so_far(Path(config.save_dir))
+    if not record and (source := resume_source(config)):
+        return read_record(source[0])
+    return record
 
 
 def _train(kind: type[Recipe[_C]], config: _C, reporters: Sequence[Reporter]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from chats import CALL, TOOLS, byte_tokenizer, save_base, talk, tokenizer_for, tune
+from chats import CALL, TOOLS, byte_tokenizer, jsonl, save_base, talk, tokenizer_for, tune
 
 import trainlib
 from trainlib.core.errors import UserError
@@ -23,19 +23,6 @@ from trainlib.data.tokenizers import train_tokenizer
 from trainlib.families.chat.chat_format import ChatFormat
 from trainlib.families.chat.conversations import Conversations
 from trainlib.recipes.chat import ChatConfig, ChatRecipe
-
-
-def jsonl(*conversations):
-    return "".join(json.dumps({"messages": messages}) + "\n" for messages in conversations)
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(text, name="talk.txt"):
-        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return tmp_path / name
-
-    return write
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from chats import (
     CALL,
     TOOL,
     TOOLS,
+    jsonl,
     talk,
 )
 from tables import as_bytes
@@ -28,19 +29,6 @@ SYSTEM = [{"role": "system", "content": "Be kind."}]
 
 
 SHAREGPT = [{"from": "human", "value": "Hi, you"}, {"from": "gpt", "value": CODE}]
-
-
-def jsonl(*conversations):
-    return "".join(json.dumps({"messages": messages}) + "\n" for messages in conversations)
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(text, name="talk.txt"):
-        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return tmp_path / name
-
-    return write
 
 
 def messages_in(file):
