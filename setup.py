@@ -7,7 +7,11 @@ from setuptools import find_packages, setup
 settings = ConfigParser()
 settings.read("settings.ini", encoding="utf-8")
 project = settings["project"]
-CARRIED = {"data_samples": ["**/*"], "nbs": ["**/*.ipynb", "lib/pictures/*"], "docs": ["*.md"]}
+CARRIED = {
+    "data_samples": ["**/*"],
+    "nbs": ["**/*.ipynb", "lib/pictures/*", "lib/sounds/*"],
+    "docs": ["*.md"],
+}
 
 setup(
     version=project["version"],

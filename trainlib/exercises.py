@@ -9,6 +9,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from textwrap import indent
+from traceback import extract_tb
 
 import numpy as np
 from torch import Tensor
@@ -42,18 +43,30 @@ def _show(title: str, *values: object) -> None:
     print(title, indent("\n".join(lines) or "nothing", "    "), sep="\n")
 
 
+def _attempt(answer: Callable[..., object], case: Case) -> object:
+    """The result, or else the exception and the lines of the notebook that led to it."""
+    try:
+        return answer(*deepcopy(case.inputs))
+    except Exception as error:
+        frames = extract_tb(error.__traceback__)[1:]
+        ours = [frame for frame in frames if "site-packages" not in frame.filename]
+        lines = [
+            f"in {frame.name}, line {frame.lineno} of its cell: {frame.line}" for frame in ours
+        ]
+        return "\n".join([f"{type(error).__name__}: {error}", *lines])
+
+
 def check(answer: Callable[..., object], *cases: Case) -> None:
-    """Print whether `answer` is right on all `cases`. One that returns None is not yet written."""
-    for case in cases:
-        try:
-            found = answer(*deepcopy(case.inputs))
-        except Exception as error:
-            found = f"{type(error).__name__}: {error}"
-        if found is None:
-            return print("Not answered yet: the function returns nothing.")
-        if not _agrees(found, case.expected):
-            _show("Not right yet. What went in:", *case.inputs)
-            _show("What was expected:", case.expected)
-            _show("What came:", found)
-            return print(f"Hint: {case.hint}")
-    print("Correct.")
+    """Print whether `answer` is right on all `cases`. One that gives only None is unwritten."""
+    results = [_attempt(answer, case) for case in cases]
+    if all(found is None for found in results):
+        return print("Not answered yet: the function returns nothing.")
+    right = [_agrees(found, case.expected) for found, case in zip(results, cases, strict=True)]
+    if all(right):
+        return print("Correct.")
+    wrong = right.index(False)
+    print(f"Not right yet: {sum(right)} of {len(cases)} cases pass.")
+    _show("What went in:", *cases[wrong].inputs)
+    _show("What was expected:", cases[wrong].expected)
+    _show("What came:", results[wrong])
+    print(f"Hint: {cases[wrong].hint}")

@@ -1,14 +1,15 @@
 """The lessons as files and as jobs."""
 
-import ast
 import json
 import re
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 
 import nbformat
+import papermill
 import pytest
 from places import ROOT
 from processes import PYTHON
@@ -17,7 +18,7 @@ from trainlib.commands.main import main
 from trainlib.core.checkpoints import Checkpoints
 from trainlib.core.presets import Presets
 from trainlib.core.reporting import read_log
-from trainlib.lessons import assigned_names
+from trainlib.lessons import assigned_names, read_parameters
 from trainlib.recipes.catalog import find_recipe
 
 LESSONS = sorted([*ROOT.glob("nbs/0[1-7]_*.ipynb"), *ROOT.glob("nbs/06b_*.ipynb")])
@@ -28,14 +29,37 @@ def tagged(notebook, tag):
     return [cell for cell in notebook.cells if tag in cell.metadata.get("tags", [])]
 
 
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
-def test_the_parameters_cell_lists_every_field_as_none(path):
-    recipes = re.findall(r"from trainlib\.recipes\.(\w+) import", path.read_text("utf-8"))
+def test_the_settings_cell_has_every_field_and_starts_with_the_usual_values(path):
+    text = path.read_text("utf-8")
+    recipes = re.findall(r"from trainlib\.recipes\.(\w+) import", text)
     config = find_recipe(recipes[-1]).config_class if recipes else Presets
+    [cell] = tagged(nbformat.read(path, 4), "parameters")
+    ours = ["teach", *["use_trained"] * (path.stem[:3] in ("02_", "06b"))]
+    assert sorted(papermill.inspect_notebook(path)) == sorted([*config.options(), *ours])
+    exec(cell.source, {}, values := {})
+    assert read_parameters({"In": [cell.source]} | values).given == {}
+    sample = dict(re.findall(r'read_parameters\(globals\(\), (sample_set)=\\"(\w+)', text))
+    for preset in ("cpu", "gpu") if recipes else ():
+        stated = dict(re.findall(rf"(?m)^(\w+) = .* (\S+) with the {preset} preset", cell.source))
+        real = config.from_preset(preset, **sample)
+        assert "lr" in stated and all(getattr(real, k) == float(v) for k, v in stated.items())
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("nbs/[0-9]*.ipynb")), ids=lambda path: path.stem)
+def test_a_setting_or_an_exported_name_is_assigned_in_one_cell_only(path):
+    """Or running that cell again would undo another's work."""
     notebook = nbformat.read(path, 4)
-    [cell] = tagged(notebook, "parameters")
-    assert sorted(assigned_names(cell.source)) == sorted([*config.options(), "teach"])
-    assert all(line.value.value is None for line in ast.parse(cell.source).body)
+    exported = [cell for cell in code_cells(notebook) if "#| export\n" in cell.source]
+    counts = Counter(name for cell in code_cells(notebook) for name in assigned_names(cell.source))
+    cells = tagged(notebook, "parameters") + exported
+    assert [
+        name for cell in cells for name in assigned_names(cell.source) if counts[name] > 1
+    ] == []
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("nbs/[0-9]*.ipynb")), ids=lambda path: path.stem)
@@ -57,7 +81,7 @@ def test_a_job_needs_nothing_from_a_teaching_cell(path):
     notebook = nbformat.read(path, 4)
     [parameters] = tagged(notebook, "parameters")
     assert parameters.metadata.jupyter.source_hidden
-    kept = [c for c in notebook.cells if c.cell_type == "code" and c.source[:10] != "# teaching"]
+    kept = [cell for cell in code_cells(notebook) if not cell.source.startswith("# teaching")]
     source = "\n".join(cell.source for cell in kept)
     assert "lesson.teach" not in source and "# teaching" not in source
     command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821", "-"]

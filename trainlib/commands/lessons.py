@@ -27,6 +27,7 @@ from ..data.files import existing, sample_path
 _PATTERNS = (
     "nbs/**/*.ipynb",
     "nbs/lib/pictures/*",
+    "nbs/lib/sounds/*",
     "docs/*.md",
     "data_samples/README.md",
     "data_samples/licences/*",

@@ -62,7 +62,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "lr": 6e-3,
         "weight_decay": 0.1,
         "eval_examples": 128,
-        "preview_every": 440,
+        "preview_every": 220,
     },
     "gpu": {
         **_QUICK,
@@ -102,7 +102,7 @@ _SMALL_TEXT = {
     "vocab_size": 1024,
     "batch_size": 16,
     "total_steps": 1700,
-    "preview_every": 680,
+    "preview_every": 340,
     "lr": 8e-3,
     "min_lr_share": 0.08,
     "weight_decay": 0.7,
