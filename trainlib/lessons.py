@@ -23,6 +23,7 @@ from .core.config import coerce
 from .core.errors import UserError, say, unknown
 from .core.files import expanded
 from .core.hardware import pick_device
+from .core.reporting import Progress
 from .core.runs import record_so_far, run_of
 
 # %% ../nbs/lib/lessons.ipynb #7b659a7c
@@ -119,7 +120,7 @@ class Lesson:
         for name in ("preset", "device"):
             if self._settings.get(name) == "auto":
                 del self._settings[name]
-        self._is_job = is_job
+        self._is_job = Progress.in_job = is_job
         if self.quick:
             say(
                 "The smoke preset only tests that each cell runs. Its models learn almost nothing, "

@@ -290,6 +290,8 @@ def _duration(seconds: float) -> str:
 class Progress(Reporter):
     """Shows loss, rate, throughput, memory and time left, then evaluations and text previews."""
 
+    in_job = False  # whether a notebook is read through what it prints, as a batch job's is
+
     def start(self, run: RunInfo) -> None:
         self.run = run
         self.slot = _slot() if in_notebook() else None
@@ -301,7 +303,7 @@ class Progress(Reporter):
             mininterval=0.5,
             bar_format="{bar:10} {n}/{total}, {remaining} left{postfix}",
         )
-        self.printed = monotonic()
+        self.began = self.printed = monotonic()
         self.times: list[float] | None = []  # of the first updates, until there is a forecast
 
     def _forecast(self, times: list[float], left: int) -> None:
@@ -325,7 +327,11 @@ class Progress(Reporter):
             self._forecast(self.times, left)
         if self.slot and (is_redrawn or not left):
             self.slot.update({"text/plain": str(self.bar)}, raw=True)
-        if not self.is_live and monotonic() - self.printed > (600 if self.slot else 60):
+        # A log gets a line every few seconds at first, and later one a minute.
+        pause = min(max((monotonic() - self.began) / 10, 5), 60)
+        if self.slot and not self.in_job:
+            pause = 600
+        if not self.is_live and monotonic() - self.printed > pause:
             self._print(str(self.bar))
 
     def evaluation(self, row: Row) -> None:
