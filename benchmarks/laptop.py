@@ -23,7 +23,7 @@ import torch
 import trainlib
 from trainlib.core.optimizers import Updater
 from trainlib.core.reporting import Pace, Reporter, Row, RunInfo
-from trainlib.core.samplers import BucketSampler, Schedule
+from trainlib.core.samplers import BucketSampler, schedule_of
 from trainlib.core.trainer import fit
 from trainlib.data.files import sample_path
 from trainlib.recipes.catalog import find_recipe
@@ -46,7 +46,7 @@ class BareLoop(Reporter):
     def __init__(self, recipe: GPTRecipe, train: Any) -> None:
         self.twin, config = deepcopy(recipe), recipe.config
         sampler = BucketSampler(train.buckets(), config.batch_size, config.seed, train.spill)
-        self.schedule = Schedule.from_config(config, len(sampler))
+        self.schedule = schedule_of(config, len(sampler))
         self.batches = [train.batch(sampler.rows(n + 1)) for n in range(self.schedule.total)]
         self.optimizer = Updater(self.twin.model, config, recipe.not_for_muon)
         self.pairs: list[tuple[float, float]] = []

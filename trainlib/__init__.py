@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from trainlib.commands.preview import preview as preview
     from trainlib.commands.train import train as train
     from trainlib.core.config import TrainConfig as TrainConfig, option as option
+    from trainlib.core.descent import Loss as Loss
     from trainlib.core.errors import (
         Diverged as Diverged,
         Stopped as Stopped,
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
     from trainlib.core.task import (
         IGNORE as IGNORE,
         Examples as Examples,
-        Loss as Loss,
         MedianBalancer as MedianBalancer,
         Task as Task,
         Tensors as Tensors,
@@ -73,6 +73,7 @@ _HOMES = {
     "commands.preview": "preview",
     "commands.train": "train",
     "core.config": "TrainConfig option",
+    "core.descent": "Loss",
     "core.errors": "Diverged Stopped UserError",
     "core.presets": "RecipeConfig",
     "data.records": "Record Skip",
@@ -80,7 +81,7 @@ _HOMES = {
     "core.reporting": "Reporter",
     "core.samplers": "BucketSampler",
     "core.supervised": "Supervised",
-    "core.task": "Examples IGNORE Loss MedianBalancer Task Tensors token_loss",
+    "core.task": "Examples IGNORE MedianBalancer Task Tensors token_loss",
     "core.trainer": "fit",
     "families.flow.matching": "euler_path guided velocity_pair ResolutionSampler",
     "families.gpt.model": "HeadLoss",

@@ -18,10 +18,10 @@ import trainlib
 from trainlib import TrainConfig, fit
 from trainlib.commands.main import main
 from trainlib.core.checkpoints import Checkpoints
+from trainlib.core.descent import Loss
 from trainlib.core.errors import Stopped, UserError
 from trainlib.core.files import read_json
 from trainlib.core.reporting import Reporter, read_log
-from trainlib.core.task import Loss
 
 EARLY = {"total_steps": 30, "eval_every": 2, "patience": 3}
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from trainlib.core.config import TrainConfig
-from trainlib.core.samplers import BucketSampler, Schedule, cut
+from trainlib.core.samplers import BucketSampler, cut, schedule_of
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 small = st.integers(1, 9)
@@ -48,7 +48,7 @@ def test_each_pass_over_a_sampler_is_the_next_epoch():
 )
 def test_warm_up_by_steps_share_or_epochs(warmup):
     config = TrainConfig(epochs=10, lr=1.0, start_lr=0.16, min_lr=0.1, **warmup)
-    schedule = Schedule.from_config(config, steps_per_epoch=10)
+    schedule = schedule_of(config, steps_per_epoch=10)
     assert [schedule(n) for n in (1, 21, 100)] == pytest.approx([0.2, 1.0, 0.1])
 
 
@@ -64,6 +64,6 @@ def test_schedules_stay_within_bounds(total, warmup, rates, shape):
     config = TrainConfig(
         total_steps=total, warmup_steps=warmup, lr=lr, start_lr=start, min_lr=floor, schedule=shape
     )
-    schedule = Schedule.from_config(config, steps_per_epoch=7)
+    schedule = schedule_of(config, steps_per_epoch=7)
     for rate in map(schedule, range(1, total + 1)):
         assert math.isfinite(rate) and min(rates) * 0.999999 <= rate <= lr * 1.000001

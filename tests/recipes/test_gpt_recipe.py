@@ -16,10 +16,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trainlib
 from trainlib.commands.main import main
+from trainlib.core.descent import Schedule
 from trainlib.core.errors import Stopped
 from trainlib.core.files import read_json
 from trainlib.core.reporting import read_log
-from trainlib.core.samplers import Schedule
+from trainlib.core.samplers import schedule_of
 from trainlib.data.tokenizers import encode, load_tokenizer
 from trainlib.recipes.gpt import GPTConfig, GPTRecipe
 
@@ -52,8 +53,8 @@ def test_full_has_the_reference_settings():
     }
     config = GPTConfig.from_preset("full")
     assert expected.items() <= config.to_dict().items()
-    assert Schedule.from_config(config, 10) == Schedule(3e-5, 100_000, 500, 0, 3e-5 * 0.1)
-    assert Schedule.from_config(GPTConfig.from_preset("full", epochs=5), 10).warmup == 5
+    assert schedule_of(config, 10) == Schedule(3e-5, 100_000, 500, 0, 3e-5 * 0.1)
+    assert schedule_of(GPTConfig.from_preset("full", epochs=5), 10).warmup == 5
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from trainlib.core.config import TrainConfig
+from trainlib.core.descent import Loss
 from trainlib.core.reporting import Reporter
-from trainlib.core.task import IGNORE, Loss, Task, Tensors, token_loss
+from trainlib.core.task import IGNORE, Task, Tensors, token_loss
 from trainlib.core.trainer import fit
 
 

@@ -40,7 +40,7 @@ from ..core.passes import Objective, add_sums, fit_to_memory, load_batch, read
 from ..core.presets import RecipeConfig, default_preset
 from ..core.reporting import Pace, Reporter, Row
 from ..core.runs import claim
-from ..core.samplers import BucketSampler, Rows, Schedule, cut
+from ..core.samplers import BucketSampler, Rows, cut, schedule_of
 from ..core.state import Training
 from ..core.task import Batch, Examples
 from ..core.trainer import run_training, update
@@ -341,7 +341,7 @@ def _time_lesson(kind: Kind, config: RecipeConfig, seconds: float = 1.5) -> dict
         timed += 1
     device.synchronize()
     each = (time.perf_counter() - began) / timed
-    total = Schedule.from_config(config, len(batch.sampler)).total
+    total = schedule_of(config, len(batch.sampler)).total
     return {
         "preset": config.preset,
         "updates_timed": timed,

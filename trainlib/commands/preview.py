@@ -24,7 +24,7 @@ from ..core.files import expanded
 from ..core.presets import RecipeConfig
 from ..core.reporting import in_notebook
 from ..core.runs import reconcile, resume_source
-from ..core.samplers import Schedule
+from ..core.samplers import schedule_of
 from ..data.parts import Parts
 from ..data.sources import is_hub_name
 from ..data.tokenizers import Stretches
@@ -48,7 +48,7 @@ def _totals(survey: Survey, parts: Parts, config: RecipeConfig) -> dict[str, Any
     per_epoch = math.ceil(train / config.examples_per_update)
     if train == survey.train:
         per_epoch = survey.updates_per_epoch or per_epoch
-    updates = Schedule.from_config(config, per_epoch).total
+    updates = schedule_of(config, per_epoch).total
     return {
         "train": train,
         "held_out": round(survey.held_out / held_share),

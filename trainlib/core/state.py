@@ -28,7 +28,7 @@ from .hardware import Hardware
 from .optimizers import Updater, Weights, choose_optimizer
 from .passes import Objective, Passes
 from .reporting import Reporter
-from .samplers import Schedule
+from .samplers import schedule_of
 from .supervised import is_pretrained
 from .task import Examples, Measures, Task, is_recipe
 
@@ -203,7 +203,7 @@ class Training:
         _begin_training(task)
         self.passes = Passes(self.objective, train, hardware, config)
         self.sampler = self.passes.sampler
-        self.schedule = Schedule.from_config(config, len(self.sampler))
+        self.schedule = schedule_of(config, len(self.sampler))
         task.last_step = self.schedule.total
         self.updater = Updater(task.model, config, task.not_for_muon, task.weights_beside_model())
         self._parts: dict[_Switch, object] = {

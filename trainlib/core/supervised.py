@@ -20,10 +20,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from .checkpoints import save_weights, weights_of
+from .descent import Loss
 from .errors import UserError, notice
 from .optimizers import State, Weights
 from .pretrained import quietly
-from .task import IGNORE, Batch, Loss, Metric, Task
+from .task import IGNORE, Batch, Metric, Task
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

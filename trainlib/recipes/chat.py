@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..core import upgrade
 from ..core.config import Share, option
+from ..core.descent import Loss
 from ..core.errors import UserError, notice
 from ..core.files import read_json
 from ..core.hardware import is_modern_gpu, pick_device
@@ -26,7 +27,7 @@ from ..core.presets import RecipeConfig, epochs_within
 from ..core.pretrained import quietly
 from ..core.runs import read_stored
 from ..core.samplers import Indices
-from ..core.task import IGNORE, Batch, Examples, Loss, Sums, token_loss
+from ..core.task import IGNORE, Batch, Examples, Sums, token_loss
 from ..data.files import TABLES, sample_path
 from ..data.parts import Parts
 from ..data.questions import as_trained

@@ -22,13 +22,14 @@ from torch import nn
 
 from ..core.checkpoints import load_weights, weights_of
 from ..core.config import option
+from ..core.descent import Loss
 from ..core.errors import UserError, notice
 from ..core.files import read_json_as
 from ..core.hardware import pick_device
 from ..core.optimizers import State, Updater
 from ..core.runs import copy_into
 from ..core.samplers import BucketSampler, Indices, spaced
-from ..core.task import Batch, Examples, Loss, Measures, MedianBalancer, Sums
+from ..core.task import Batch, Examples, Measures, MedianBalancer, Sums
 from ..data.files import existing
 from ..data.parts import Parts
 from ..data.records import Records

@@ -14,13 +14,14 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import nn
 
 from ..core.config import LENGTH, Share, option
+from ..core.descent import Loss
 from ..core.errors import UserError, notice
 from ..core.files import read_json, write_json
 from ..core.optimizers import Updater
 from ..core.presets import epochs_within
 from ..core.pretrained import locate
 from ..core.samplers import derive_seed
-from ..core.task import IGNORE, Batch, Loss, Sums
+from ..core.task import IGNORE, Batch, Sums
 from ..data.files import sample_path
 from ..data.parts import Parts
 from ..data.records import Records

@@ -16,12 +16,13 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from ..core.config import Share, option
+from ..core.descent import Loss
 from ..core.errors import UserError, notice, say
 from ..core.files import read_json, write_json
 from ..core.hardware import pick_device
 from ..core.presets import epochs_within
 from ..core.pretrained import locate
-from ..core.task import Batch, Loss, token_loss
+from ..core.task import Batch, token_loss
 from ..data.files import existing, sample_path
 from ..data.parts import Parts
 from ..data.records import Records

@@ -16,6 +16,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from ..core.checkpoints import load_weights
 from ..core.config import Share, option
+from ..core.descent import Loss
 from ..core.errors import UserError, notice
 from ..core.files import expanded, read_json, write_json
 from ..core.hardware import pick_device
@@ -23,7 +24,7 @@ from ..core.presets import RecipeConfig, epochs_within
 from ..core.pretrained import pretrained, quietly
 from ..core.runs import copy_into
 from ..core.samplers import Indices
-from ..core.task import IGNORE, Batch, Examples, Loss, Sums
+from ..core.task import IGNORE, Batch, Examples, Sums
 from ..data.files import TABLES, existing, sample_path, tidy
 from ..data.parts import Parts
 from ..data.questions import as_trained

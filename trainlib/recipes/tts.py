@@ -22,11 +22,12 @@ from torch import Tensor
 
 from ..core.checkpoints import load_weights, weights_of
 from ..core.config import Share, option
+from ..core.descent import Loss
 from ..core.errors import UserError
 from ..core.files import cached, expanded, fingerprint, read_json, write_json
 from ..core.reporting import Reporter
 from ..core.samplers import Indices
-from ..core.task import IGNORE, Batch, Examples, Loss, Sums, token_loss
+from ..core.task import IGNORE, Batch, Examples, Sums, token_loss
 from ..data.parts import Parts
 from ..data.records import Records
 from ..data.sources import Files

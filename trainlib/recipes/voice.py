@@ -23,11 +23,12 @@ from torch import Tensor
 
 from ..core.checkpoints import load_weights, save_weights, weights_of
 from ..core.config import Share, option
+from ..core.descent import Loss
 from ..core.errors import UserError
 from ..core.files import expanded, read_json, write_json, write_text
 from ..core.hardware import pick_device
 from ..core.samplers import Indices
-from ..core.task import Batch, Examples, Loss, Sums
+from ..core.task import Batch, Examples, Sums
 from ..data.files import Reading, existing, numbered_lines, sample_path
 from ..data.parts import Parts, Plan
 from ..data.records import Records, evenly

@@ -24,13 +24,14 @@ from torch import Tensor, nn
 
 from ...core.checkpoints import load_weights, save_weights, weights_of
 from ...core.config import TrainConfig
+from ...core.descent import Loss
 from ...core.errors import UserError, notice, say
 from ...core.files import cached, fingerprint, read_json, remove_folder
 from ...core.hardware import import_bitsandbytes, pick_device
 from ...core.pretrained import locate, pretrained, without_warnings
 from ...core.runs import copy_into
 from ...core.samplers import Indices, Rows
-from ...core.task import Batch, Examples, Loss, Task
+from ...core.task import Batch, Examples, Task
 from ...core.trainer import fit
 from ...data.records import Record, Records
 from .matching import LatentOf, Velocity, size_buckets
