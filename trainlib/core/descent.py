@@ -14,25 +14,26 @@ from torch import Tensor
 class Schedule:
     """Call it with an update's number, from 1 to `total`, for that update's learning rate."""
 
-    peak: float
-    total: int
-    warmup: int = 0
-    start: float = 0.0
-    floor: float = 0.0
+    peak: float  # the highest rate
+    total: int  # the number of updates in the run
+    warmup: int = 0  # the number of updates before the peak
+    start: float = 0.0  # the rate that the warm-up rises from
+    floor: float = 0.0  # the rate that the fall ends on
     shape: str = "cosine"
 
     def __call__(self, step: int) -> float:
         if step <= self.warmup:
             return self.start + (self.peak - self.start) * step / (self.warmup + 1)
-        done = (step - self.warmup - 1) / max(self.total - self.warmup - 1, 1)
-        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
-        return self.peak * left[self.shape] + self.floor * (1 - left[self.shape])
+        u = (step - self.warmup - 1) / max(self.total - self.warmup - 1, 1)
+        heights = {"cosine": (1 + math.cos(math.pi * u)) / 2, "linear": 1 - u, "constant": 1}
+        height = heights[self.shape]  # 1 at the peak, and 0 at the floor
+        return self.peak * height + self.floor * (1 - height)
 
 # %% ../../nbs/01_training_loop.ipynb #loss-class
 @dataclass(frozen=True)
 class Loss:
-    """A loss left undivided, so that micro-batches and ranks add up exactly."""
+    """A loss that is a sum and not a mean, so that the parts of a batch add up exactly."""
 
-    total: Tensor  # scalar, summed over targets: the loss that is logged
-    sums: dict[str, Tensor] = field(default_factory=dict)  # anything else to add up, of any shape
-    penalty: Tensor | float = 0.0  # trained on like `total`, but not logged as part of it
+    total: Tensor  # one number: the sum of the targets' losses
+    sums: dict[str, Tensor] = field(default_factory=dict)  # other totals, of any shape
+    penalty: Tensor | float = 0.0  # added to `total` for the gradient, but not in the log
