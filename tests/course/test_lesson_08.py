@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import nbformat
 import numpy as np
 import pytest
+import torch
 from places import ROOT
 
 
@@ -12,9 +13,8 @@ def test_lesson_08_passes_rounding_and_trips_on_skipped_work(tmp_path, monkeypat
     monkeypatch.setenv("KINETO_LOG_LEVEL", "6")
     monkeypatch.setattr("matplotlib.pyplot.show", lambda: None)
     cells = {cell.id: cell.source for cell in nbformat.read(ROOT / "nbs/08_speed.ipynb", 4).cells}
-    names = {
-        "lesson": SimpleNamespace(given={"preset": "smoke", "device": "cpu"}, scratch=tmp_path)
-    }
+    given = {"preset": "smoke", "device": "cpu"}
+    names = {"lesson": SimpleNamespace(given=given, device=torch.device("cpu"), scratch=tmp_path)}
     exec(cells["6ed80592"].partition("lesson = ")[0], names)
     exec(cells["a31e744f"], names)
     names["modern"] = True  # so the bf16 step runs, on the CPU
@@ -22,7 +22,7 @@ def test_lesson_08_passes_rounding_and_trips_on_skipped_work(tmp_path, monkeypat
         exec(cells[cell], names)
     for cell in ("21708ce4", "81c0e27e", "9f57fdc6", "7d5b9b42", "same-losses"):
         exec(cells[cell], names)
-    fused = names["ladder"]["fused optimizer"]
+    fused = names["versions"]["fused optimizer"]
     assert names["error"](fused["gradient"]) > 1e-4
     fused["losses"] += [np.inf]  # however far the curves part late in a run
     exec(cells["draw-losses"], names)
