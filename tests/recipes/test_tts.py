@@ -275,6 +275,11 @@ def test_compiled_blocks_give_the_same_loss_in_two_graphs_a_bucket(shard_run, sh
     torch.compiler.reset()
 
 
+def test_a_width_that_the_heads_do_not_divide_is_refused(tmp_path, recordings):
+    with pytest.raises(UserError, match="multiple of twice n_heads"):
+        train(recordings, tmp_path / "run", n_heads=3)
+
+
 def test_full_is_the_reference_size():
     config = TTSConfig.from_preset("full")
     names = ("embed_dim", "n_heads", "ffn_dim", "encoder_layers", "decoder_layers")

@@ -7,6 +7,7 @@ __all__ = ['TTSConfig', 'TTSOptions', 'TTSRecipe']
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import cache, partial
@@ -27,7 +28,7 @@ from ..core.errors import UserError
 from ..core.files import cached, expanded, fingerprint, read_json, write_json
 from ..core.reporting import Reporter
 from ..core.samplers import Indices
-from ..core.task import IGNORE, Batch, Examples, Sums, token_loss
+from ..core.task import IGNORE, Batch, Examples, Sums
 from ..data.parts import Parts
 from ..data.records import Records
 from ..data.sources import Files
@@ -66,13 +67,20 @@ from trainlib.families.speech.shards import (
     strings_of,
     summed,
 )
-from ..families.speech.speaking import SpeechModel, SpeechShape, Spoken, generate_codes
+from trainlib.families.speech.speaking import (
+    SpeechModel,
+    SpeechShape,
+    Spoken,
+    generate_codes,
+    speech_loss,
+)
 from trainlib.families.speech.synthesizer import (
     Alphabet,
     FrontEnd,
     SpeakerEncoder,
     Synthesizer,
     plot_speech,
+    quick_blocks,
     voice_features,
 )
 from ..families.speech.transcription import DEFAULT_LISTENER
@@ -371,6 +379,11 @@ class TTSRecipe(ClipReader, Recipe[TTSConfig]):
         strings = both_strings(config, parts)
         longest = max(summed(train.frames, strings[0]).max(), summed(held.frames, strings[1]).max())
         shape = SpeechShape(**sizes, max_frames=int(longest) * 3 // 2)
+        if shape.embed_dim % (2 * shape.n_heads):
+            raise UserError(
+                f"embed_dim {shape.embed_dim} must be a multiple of twice n_heads "
+                f"({shape.n_heads})."
+            )
         write_json(assets / "shape.json", asdict(shape))
 
     def initialize(self) -> None:
@@ -440,8 +453,9 @@ class TTSRecipe(ClipReader, Recipe[TTSConfig]):
         if quick := self.trims(batch):
             text = text[:, (text >= 0).any(0)]
             labels = labels[:, (labels != IGNORE).any((0, 2))]
-        logits = self.model(text, batch["speaker"], batch["inputs"][:, : labels.size(1)], quick)
-        total = token_loss(logits, labels, batch["weight"])
+        with quick_blocks(self.blocks()) if quick else nullcontext():
+            logits = self.model(text, batch["speaker"], batch["inputs"][:, : labels.size(1)])
+        total = (speech_loss(logits, labels) * batch["weight"]).sum()
         if self.model.training:
             return Loss(total)
         right = (logits.argmax(-1) == labels) * batch["weight"][:, None, None]

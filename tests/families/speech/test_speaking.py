@@ -1,15 +1,22 @@
-"""The speech model and its generation."""
+"""The speech model, loss and sampler that lesson 06 exports."""
+
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from trainlib.core.passes import recomputing
+from trainlib.core.task import IGNORE
 from trainlib.families.speech.speaking import (
+    DecoderBlock,
     SpeechModel,
     SpeechShape,
     generate_codes,
+    speech_loss,
     teacher_forcing,
 )
+from trainlib.families.speech.synthesizer import quick_blocks
 from trainlib.models.attention import KVCache
 from trainlib.models.sampling import Sampling, seeded
 
@@ -27,6 +34,27 @@ def test_logits_are_equal_with_and_without_the_cache_and_padding(books):
     steps = [model.decode(step, model.encode(text, speaker), caches) for step in inputs.split(1, 1)]
     assert torch.allclose(torch.cat(steps, 1), whole, atol=1e-5)
     assert torch.allclose(model(text[1:, :2], speaker[1:], inputs[1:]), whole[1:], atol=1e-5)
+
+
+def test_the_labels_are_the_delayed_codes_and_one_end_and_the_loss_sums_over_them():
+    shape = SpeechShape(6, 2, 8, 4, 32, 2, 32, 1, 2)
+    codes = torch.tensor([[[1, 2, 8, 8], [4, 5, 8, 8]], [[3, 8, 8, 8], [6, 8, 8, 8]]])
+    inputs, labels = teacher_forcing(codes, shape)
+    assert inputs[0].T.tolist() == [[9, 1, 2, 8], [9, 9, 4, 5]]
+    assert labels[0].T.tolist() == [[1, 2, 8, IGNORE], [IGNORE, 4, 5, IGNORE]]
+    uniform = speech_loss(torch.zeros(2, 4, 2, 16), labels)
+    assert torch.allclose(uniform, torch.tensor([5, 3]) * torch.tensor(16).log())
+
+
+def test_a_step_sees_no_later_code_but_the_whole_text():
+    model = tiny(2)
+    speaker = torch.ones(3, 4)
+    inputs = torch.ones(3, 5, 2, dtype=torch.long)
+    inputs[1, 3] = 0
+    usual, late, other = model(torch.tensor([[3, 1, 4], [3, 1, 4], [3, 1, 5]]), speaker, inputs)
+    assert torch.allclose(late[:3], usual[:3], atol=1e-6)
+    assert not torch.allclose(late[3], usual[3], atol=1e-4)
+    assert not torch.allclose(other[0], usual[0], atol=1e-4)
 
 
 def test_the_encoder_sees_both_ways():
@@ -58,7 +86,8 @@ def test_a_model_says_what_it_learned_for_each_text_and_voice_and_then_stops(boo
     assert all(r.codes.numel() and r.codes.max() < 8 for r in wild)
 
 
-def test_the_quick_cpu_blocks_have_the_plain_ones_gradients():
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_the_quick_cpu_blocks_have_the_plain_ones_gradients(checkpoints):
     torch.manual_seed(0)
     model = SpeechModel(SpeechShape(20, 2, 10, 6, 24, 3, 16, 2, 2))
     for weight in model.parameters():
@@ -66,10 +95,28 @@ def test_the_quick_cpu_blocks_have_the_plain_ones_gradients():
     text = torch.tensor([[3, 4, 5, 6], [7, 8, -1, -1]])
     speaker, codes, found = torch.randn(2, 6), torch.randint(10, (2, 7, 2)), []
     towards = torch.randn_like(model(text, speaker, codes))
-    for quick in (True, False):
-        logits = model(text, speaker, codes, quick)
-        slopes = torch.autograd.grad((logits * towards).sum(), list(model.parameters()))
-        found.append([logits, *slopes])
-    assert not torch.equal(found[0][0], found[1][0])  # they round differently
-    for quick, plain in zip(*found, strict=True):
-        assert (quick - plain).norm() < 1e-4 * plain.norm()
+    blocks = [*model.encoder, *model.decoder]
+    with recomputing(blocks) if checkpoints else nullcontext():
+        for swapped in ([], model.encoder, model.decoder):
+            with quick_blocks(swapped):
+                logits = model(text, speaker, codes)
+            slopes = torch.autograd.grad((logits * towards).sum(), list(model.parameters()))
+            found.append([logits, *slopes])
+    assert not any("forward" in vars(block) for block in blocks)
+    for results in found[1:]:
+        # They round differently. If not, the checksums in the synthesizer's chapter are stale.
+        assert not torch.equal(results[0], found[0][0])
+        for quick, plain in zip(results, found[0], strict=True):
+            assert (quick - plain).norm() < 1e-4 * plain.norm()
+
+
+def test_an_edited_block_runs_as_it_is_written(monkeypatch):
+    def doubled(self, x, turn, mask, encoded, cache):
+        return 2 * x
+
+    monkeypatch.setattr(DecoderBlock, "forward", doubled)
+    model = tiny(1)
+    given = torch.tensor([[1, 2]]), torch.ones(1, 4), torch.ones(1, 3, 1, dtype=torch.long)
+    with quick_blocks(model.decoder):
+        logits = model(*given)
+    assert torch.equal(logits, model(*given))

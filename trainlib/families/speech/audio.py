@@ -145,13 +145,13 @@ def _filters() -> Tensor:
 
 
 def _stft(wave: Tensor, span: int = _WINDOW) -> Tensor:
-    """(frequencies, moments), from windows of `span` samples."""
+    """(frequencies, frames), from windows of `span` samples."""
     window = torch.hann_window(span)
     return wave.stft(_FFT, MEL_HOP, span, window, pad_mode="constant", return_complex=True)
 
 
 def log_mel(wave: Tensor) -> Tensor:
-    """Samples at 16 kHz to (moments, 80 bands), with 100 moments a second."""
+    """Samples at 16 kHz to (frames, 80 bands), with 100 frames a second."""
     whole = F.pad(wave, (0, -len(wave) % MEL_HOP))
     return (_filters() @ _stft(whole)[:, :-1].abs() + _FLOOR).log().T
 

@@ -42,7 +42,7 @@ def _k_means(points: Tensor, size: int, random: torch.Generator) -> Tensor:
     return table
 
 # %% ../../../nbs/lib/families/speech/codec.ipynb #dcee1fc5
-FRAME_SAMPLES = 4 * MEL_HOP  # a frame is four moments of the spectrogram
+FRAME_SAMPLES = 4 * MEL_HOP  # a frame of the codec joins four of the spectrogram
 
 
 def _frames(wave: Tensor) -> Tensor:

@@ -177,7 +177,7 @@ def cut_at_pauses(
     is_cut = (np.diff(loud) > _LONG_PAUSE) | np.diff(is_free[loud])
     waiting = np.split(loud, np.flatnonzero(is_cut) + 1)
     most = round(100 * max_seconds) - 2 * _MARGIN
-    spans = []  # the first and the last loud moment of each piece
+    spans = []  # the first and the last loud frame of each piece
     while waiting:
         part = waiting.pop(0)
         first, last = part[[0, -1]].tolist()
