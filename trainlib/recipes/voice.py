@@ -8,7 +8,7 @@ import inspect
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import chain, filterfalse
 from pathlib import Path
@@ -33,6 +33,8 @@ from ..data.files import Reading, existing, numbered_lines, sample_path
 from ..data.parts import Parts, Plan
 from ..data.records import Records, evenly
 from ..data.sources import Files, Found
+from ..families.speech import acoustic_model
+from ..families.speech.acoustic_model import VoiceModel, voice_loss
 from trainlib.families.speech.aligner import (
     Aligned,
     Aligner,
@@ -65,7 +67,7 @@ from trainlib.families.speech.recordings import (
     write_examples,
 )
 from ..families.speech.transcription import DEFAULT_LISTENER
-from ..families.speech.voice import Voice, VoiceModel, VoiceShape
+from ..families.speech.voice import Voice
 from .base import FileOptions, Generate, Prompt, Recipe, Survey, prediction_row
 
 # %% ../../nbs/lib/recipes/voice.ipynb #a0cf2b5b
@@ -212,7 +214,7 @@ def _read_some(
     return {speaker: own for speaker, own in found.items() if own}
 
 # %% ../../nbs/lib/recipes/voice.ipynb #aff2f00c
-_MODULES = ("audio", "english", "pronouncer", "voice")
+_MODULES = ("audio", "english", "pronouncer", "acoustic_model", "voice")
 _START = '''"""Reads text aloud in this folder's voice: python speak.py "Good morning." out.wav
 
 From Python, Voice.load(folder).speak(text) gives samples at 16 kHz.
@@ -250,12 +252,22 @@ _END = """if __name__ == "__main__":
 """
 
 
+def _edited_cells() -> Iterator[str]:
+    """The notebook cells whose definitions have replaced those of `acoustic_model`."""
+    for name in acoustic_model.__all__:
+        part = getattr(acoustic_model, name)
+        function = inspect.unwrap(part.__init__ if isinstance(part, type) else part)
+        if function.__module__ == "__main__":
+            yield "".join(inspect.findsource(function)[0])
+
+
 def script() -> str:
     """The text of speak.py."""
-    modules = (import_module(f"trainlib.families.speech.{name}") for name in _MODULES)
     imports = r"from (\.|trainlib).* import (\([^)]*\)|.*)"
     ours = rf"(?m)^(# %%.*|# AUTOGEN.*|__all__ = \[[^]]*]|{imports})\n"
-    parts = [re.sub(ours, "", inspect.getsource(module)).strip() for module in modules]
+    modules = (import_module(f"trainlib.families.speech.{name}") for name in _MODULES)
+    sources = [*map(inspect.getsource, modules), *_edited_cells()]
+    parts = [re.sub(ours, "", source).strip() for source in sources]
     return "\n\n\n".join([_START.strip(), *parts, _END])
 
 # %% ../../nbs/lib/recipes/voice.ipynb #c891dd07
@@ -366,7 +378,7 @@ class VoiceRecipe(ClipReader, Recipe[VoiceConfig]):
             "symbols": symbols,
             "pronunciations": pronouncer.own,
             "stand_ins": stand_ins,
-            "shape": asdict(VoiceShape(len(symbols), len(speakers), **sizes)),
+            "shape": {"symbols": len(symbols), "speakers": len(speakers), **sizes},
         }
         write_json(assets / "voice.json", record)
         if config.preview_prompt is not None:
@@ -421,7 +433,9 @@ class VoiceRecipe(ClipReader, Recipe[VoiceConfig]):
         )
 
     def loss(self, batch: Batch) -> Loss:
-        errors = self.model(batch["tokens"], batch["speaker"], batch["durations"], batch["frames"])
+        errors = voice_loss(
+            self.model, batch["tokens"], batch["speaker"], batch["durations"], batch["frames"]
+        )
         sums = (errors * batch["weight"][:, None]).sum(0)
         tokens = (batch["durations"].any(2).sum(1) * batch["weight"]).sum()
         return Loss(sums.sum(), {"envelope": sums[0], "durations": sums[2], "tokens": tokens})

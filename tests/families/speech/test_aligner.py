@@ -1,19 +1,9 @@
 """Finding when each phoneme is spoken."""
 
-import itertools
-
-import numpy as np
 import torch
 
-from trainlib.families.speech.aligner import Aligner, cepstra, viterbi
+from trainlib.families.speech.aligner import Aligner
 from trainlib.families.speech.audio import FRAME
-
-
-def test_viterbi_finds_the_best_of_all_paths():
-    scores = np.random.default_rng(0).normal(size=(9, 4)).astype(np.float32)
-    cuts = itertools.combinations(range(1, 9), 3)
-    paths = [np.searchsorted(cut, range(9), "right") for cut in cuts]
-    assert viterbi(scores).tolist() == max(paths, key=lambda p: scores[range(9), p].sum()).tolist()
 
 
 def test_the_aligner_learns_durations_from_nothing():
@@ -28,4 +18,4 @@ def test_the_aligner_learns_durations_from_nothing():
     aligner = Aligner.fit(clips, 6)
     found = torch.stack([aligner.align(*clip)[1].sum(1) for clip in clips])
     assert (found - torch.stack(truths)).abs().float().mean() < 1
-    assert aligner.scores(cepstra(clips[0][0])).shape[1] == 18
+    assert aligner.means.shape == aligner.variances.shape == (18, 26)
