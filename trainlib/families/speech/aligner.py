@@ -45,14 +45,6 @@ def cepstra(frames: Tensor) -> Tensor:
     shapes = frames[:, :MEL_BANDS] @ angles.cos() / MEL_BANDS**0.5
     return torch.cat([shapes, torch.gradient(shapes, dim=0)[0]], 1)
 
-
-def _best_path(scores: Tensor, pauses: Indices) -> Tensor:
-    """The path may jump over the three states that begin at each of `pauses`."""
-    states = np.arange(scores.size(1))
-    jumps = np.isin(states - _STATES, pauses) * (_STATES + 1)
-    sources = np.stack([states, states - 1, states - jumps]).clip(0)  # to stay, step or jump
-    return viterbi(scores, sources, np.outer([0, _PAUSE_COST, 0], np.isin(states, pauses)))
-
 # %% ../../../nbs/lib/families/speech/aligner.ipynb #015a8a15
 @dataclass(frozen=True)
 class Aligner:
@@ -67,8 +59,12 @@ class Aligner:
         after_words = np.flatnonzero(tokens[:-2, 2] >= 2) + 1
         chain = chain_of(torch.from_numpy(np.insert(tokens.numpy(), after_words, 0, axis=0)))
         pauses = np.flatnonzero(chain == 0)[1:-1]
+        places = np.arange(len(chain))
+        jumps = np.isin(places - _STATES, pauses) * (_STATES + 1)
+        sources = np.stack([places, places - 1, places - jumps]).clip(0)  # to stay, step or jump
+        costs = np.outer([0, _PAUSE_COST, 0], np.isin(places, pauses))
         scores = gaussian_scores(features, self.means, self.variances)
-        states = chain[_best_path(scores[:, chain], pauses)]
+        states = chain[viterbi(scores[:, chain], sources, costs)]
         lost = scores.amax(1) - scores.gather(1, states[:, None])[:, 0]
         return states, float(lost.unfold(0, min(100, len(lost)), 1).mean(1).max())
 
