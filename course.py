@@ -28,7 +28,10 @@ TRACKERS = ["tensorboard", "wandb", "comet"]
 COMMANDS = {
     "train": ["-m", "trainlib", "run", LESSON, EXECUTED, "-p", "teach", "False"],
     "test": [ROOT / "scripts" / "check.py"],
-    "lab": ["-m", "jupyterlab", f"--ServerApp.root_dir={ROOT}", ROOT / "nbs" / "index.ipynb"],
+    "lab": [
+        *("-m", "jupyterlab", ROOT / "nbs" / "index.ipynb", f"--ServerApp.root_dir={ROOT}"),
+        f"--LabApp.app_settings_dir={ROOT / 'scripts' / 'lab'}",  # opens the manual rendered
+    ],
     "refresh": [ROOT / "scripts" / "refresh.py"],
     "site": [ROOT / "scripts" / "build_site.py"],
 }

@@ -1,6 +1,7 @@
 """Build the site in _docs from the notebooks' stored outputs. No cell is run."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from trainlib.commands.lessons import copy_lessons
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDED = {"solution": "Solution", "parameters": "Parameters"}
+NAMES_MODULE = r"#\| default_exp \S+\s*"
 # nbdev would drop each notebook's introduction, and run the exported cells to show their signatures
 # in place of their code, which is what a lesson is about.
 PROJECT = """
@@ -29,8 +31,9 @@ skip_procs = "FrontmatterProc,add_show_docs,exec_show_docs,rm_export,add_links"
 
 def fold(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
-    notebook.cells = [c for c in notebook.cells if not c.source.startswith("#| default_exp")]
+    notebook.cells = [c for c in notebook.cells if not re.fullmatch(NAMES_MODULE, c.source)]
     for cell in notebook.cells:
+        cell.source = re.sub(NAMES_MODULE, "", cell.source)
         cell.metadata.pop("jupyter", None)  # Quarto would leave a hidden source out altogether
         for tag in FOLDED.keys() & cell.metadata.pop("tags", []):
             cell.source = f"#| code-fold: true\n#| code-summary: {FOLDED[tag]}\n{cell.source}"
@@ -44,6 +47,10 @@ def stage(project: Path) -> None:
     for notebook in pages.rglob("*.ipynb"):
         fold(notebook)
     shutil.copy(ROOT / "README.md", pages / "index.md")
+    for page in [*pages.rglob("*.ipynb"), *pages.rglob("*.md")]:
+        # Links to sections keep their capitals for JupyterLab, and Quarto's anchors have none.
+        text = re.sub(r"#[\w-]+\)", lambda found: found[0].lower(), page.read_text("utf-8"))
+        page.write_text(text, "utf-8")
     shutil.copy(ROOT / "LICENSE", pages)
     settings = Template((ROOT / "scripts" / "site.yml").read_text(encoding="utf-8")).substitute(
         lessons=sorted(f"nbs/{path.name}" for path in pages.glob("nbs/[0-9]*.ipynb")),

@@ -3,7 +3,7 @@
 project:
   type: website
   render: ["**/*.ipynb", "**/*.md", data_samples/README.md]
-  resources: [LICENSE, data_samples/licences/*]
+  resources: [LICENSE, data_samples/licences/*, nbs/lib/sounds/*]
 
 execute:
   enabled: false

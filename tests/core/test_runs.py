@@ -78,3 +78,25 @@ def test_a_chat_run_opens_after_its_base_has_moved_or_trained_on(trained, tmp_pa
     moved = runs.rename(tmp_path / "moved")
     assert trainlib.evaluate(moved / "chat")["val_loss"] == pytest.approx(summary["val_loss"])
     assert train("chat", moved / "chat", data_path=talk, base_model=moved / base) == summary
+
+
+@pytest.mark.parametrize(
+    ("changes", "offers_resume"),
+    [({"lr": 0.02}, False), ({"lr": 0.02, "total_steps": 12}, True), ({"seed": 1}, False)],
+)
+def test_each_piece_of_advice_after_a_changed_setting_trains(tmp_path, changes, offers_resume):
+    toy.train(run := tmp_path / "a")
+    (tmp_path / "a-2").mkdir()
+    with pytest.raises(UserError, match=r"new save_dir, such as \S+a-3\.") as refusal:
+        toy.train(run, **changes)
+    assert (f"set resume to {run}" in str(refusal.value)) == offers_resume
+    assert toy.train(tmp_path / "a-3", **changes).summary["step"] == changes.get("total_steps", 8)
+    if offers_resume:
+        assert toy.train(run, resume=run, **changes).summary["step"] == 12
+
+
+@pytest.mark.parametrize("into", ["a", "b"])
+def test_a_new_rate_is_refused_where_no_update_is_left_for_it(tmp_path, into):
+    toy.train(tmp_path / "a")
+    with pytest.raises(UserError, match="none is left for the new lr"):
+        toy.train(tmp_path / into, resume=tmp_path / "a", lr=0.02)

@@ -11,13 +11,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import distributions
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
 from .checkpoints import Checkpoints
-from .config import GROUPS, TrainConfig
+from .config import GROUPS, LENGTH, TrainConfig
 from .errors import UserError, explaining_disk_errors
 from trainlib.core.files import (
     CHECKPOINT_MANIFEST,
@@ -134,6 +135,7 @@ def check_data(run: Path, data: str) -> None:
         )
 
 # %% ../../nbs/lib/core/runs.ipynb #bc001a24
+_RESUME_MAY_CHANGE = (*GROUPS, ["lr"], ["start_lr"], ["schedule"])
 _OF_THIS_MACHINE = {"save_dir", "resume", "device", "micro_batch_size", "cache_dir"}
 
 
@@ -141,6 +143,18 @@ def _has_moved(before: str | None, now: str | None) -> bool:
     """Whether a path is gone, and another of the same name is given in its place."""
     old = Path(before or "")
     return old.is_absolute() and not old.exists() and old.name == Path(now or "").name
+
+
+def _ways_on(run: Path, changed: set[str], resuming: bool) -> str:
+    """How to train with `changed` settings. It offers `resume` only where that would train."""
+    unused = next(path for number in count(2) if not (path := Path(f"{run}-{number}")).exists())
+    advice = f"To train with these from the start, use a new save_dir, such as {unused}"
+    if resuming:
+        return f"{advice}, and leave resume out."
+    has_more = changed.intersection(LENGTH) or not (run / "summary.json").exists()
+    if has_more and changed <= set(chain(*_RESUME_MAY_CHANGE)):
+        return f"{advice}. To go on from its last update instead, set resume to {run}."
+    return f"{advice}."
 
 
 def reconcile(config: _C, run: Path, resuming: bool) -> _C:
@@ -153,7 +167,7 @@ def reconcile(config: _C, run: Path, resuming: bool) -> _C:
     earlier = frozenset(record["given"])
     chosen = given.union(() if config.resume else earlier)
     free = {name for name, item in options.items() if item.metadata["free"]}
-    for group in (*GROUPS, ["lr"], ["start_lr"], ["schedule"]):
+    for group in _RESUME_MAY_CHANGE:
         if resuming and given.intersection(group):
             chosen.update(group)
             free.update(group)
@@ -162,17 +176,17 @@ def reconcile(config: _C, run: Path, resuming: bool) -> _C:
         chosen.discard("optimizer")
     if config.given is None and config.export_weights == "auto":  # nothing was said of it
         chosen.discard("export_weights")
-    changes = [
-        f"{name} was {stored[name]!r} and is now {now!r}"
+    changes = {
+        name: f"{name} was {stored[name]!r} and is now {now!r}"
         for name, now in _stored_values(config).items()
         if name in chosen - free
         and stored[name] != now
         and not (options[name].metadata["path"] and _has_moved(stored[name], now))
-    ]
+    }
     if changes:
         raise UserError(
-            f"{run} holds a run with other settings: {'; '.join(changes)}. Nothing was changed. "
-            "Use a new save_dir; with resume, lr and the length of a run may change."
+            f"{run} holds a run with other settings: {'; '.join(changes.values())}. "
+            f"Nothing was changed. {_ways_on(run, set(changes), resuming)}"
         )
     stored |= {name: getattr(config, name) for name in (chosen | _OF_THIS_MACHINE) & free}
     return replace(config, given=earlier | (given if resuming else given & free), **stored)

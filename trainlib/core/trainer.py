@@ -221,6 +221,11 @@ def run_training(
     run = source[0] if source else folder
     newest = Checkpoints(run).last()
     step = source[1] if source else newest
+    if source and step == total and config.lr != read_record(run)["config"]["lr"]:
+        raise UserError(
+            f"{run} has made all {total} updates, so none is left for the new lr. Raise "
+            "total_steps or epochs, or leave resume out and use a new save_dir."
+        )
     finished = (not source or step == total) and _is_finished(folder, step, total)
     outline = outline_of(task, training.sets)
     if record_so_far(run):
