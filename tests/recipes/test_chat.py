@@ -1,9 +1,12 @@
 import json
+import sys
 
+import nbformat
 import numpy as np
 import pytest
 import torch
 from peft import PeftModel
+from places import ROOT
 from safetensors.torch import load_file, save_file
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -15,10 +18,12 @@ from trainlib.core.passes import load_batch
 from trainlib.core.samplers import Rows
 from trainlib.core.task import IGNORE, token_loss
 from trainlib.data.tokenizers import train_tokenizer
+from trainlib.families.chat import tuning
 from trainlib.families.chat.causal import continue_prompts, last_logits, load_causal, one_row_loss
-from trainlib.families.chat.dora import AdaptedLinear
+from trainlib.families.chat.tuning import AdaptedLinear
 from trainlib.families.gpt.model import GPT, GPTShape
 from trainlib.families.gpt.qwen import save_gpt
+from trainlib.lessons import Lesson
 from trainlib.models.sampling import Chooser, Sampling
 from trainlib.recipes.chat import ChatConfig, ChatRecipe
 from trainlib.recipes.gpt import GPTConfig
@@ -83,6 +88,61 @@ def test_taught_replies_are_generated_and_then_stop(run, tmp_path):
     assert {text: trainlib.generate(run, text, temperature=0) for text in REPLIES} == REPLIES
     assert recited(run, tmp_path) == [(reply, reply) for reply in REPLIES.values()]
     assert trainlib.evaluate(run)["exact_match"] == 1
+
+
+@pytest.fixture
+def edit(monkeypatch):
+    """Runs lesson 03's exported cells with one change, which ends with the test."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("trainlib."):
+            for key in vars(module).keys() & set(tuning.__all__):
+                monkeypatch.setattr(module, key, vars(module)[key])
+    monkeypatch.setattr(tuning.DoRA, "__bases__", tuning.DoRA.__bases__)
+    cells = nbformat.read(ROOT / "nbs/03_dora_chat.ipynb", 4).cells
+    sources = [cell.source for cell in cells if "#| export\n" in cell.source]
+
+    def run_cells(old, new):
+        assert "".join(sources).count(old) == 1
+        lesson = Lesson(names := {"__name__": "__main__"}, None)
+        for source in sources:
+            exec(source.replace(old, new), names)
+            lesson.after_cell(source.replace(old, new))
+
+    return run_cells
+
+
+def test_an_edit_of_the_lessons_adapter_is_trained_and_exported(edit, data, base, tmp_path):
+    edit("self.scale = alpha / rank", "self.scale = 0.0")  # which leaves only the magnitudes
+    train(data, tmp_path / "run", base_model=base)
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(folder).model.layers[0].mlp.up_proj.weight
+        for folder in (base, tmp_path / "run/export")
+    )
+    assert not torch.allclose(before, after, atol=1e-3)
+    torch.testing.assert_close(*(w / w.norm(dim=1, keepdim=True) for w in (before, after)))
+
+
+def test_an_edit_of_the_lessons_loss_reaches_every_path(edit, run):
+    recipe = ChatRecipe.load(run, device="cpu")
+    examples = recipe.data()[0]
+    batch = load_batch(examples, Rows(np.arange(4), examples.buckets().max()), CPU)
+    ids = torch.arange(5, 11)[None]
+    packed = {"inputs": ids, "labels": ids, "positions": ids % 5, "weight": torch.ones(1)}
+
+    def losses():
+        training = [recipe.loss(batch).total, recipe.loss(packed).total]
+        with torch.no_grad():
+            return torch.stack([*training, recipe.loss(batch).total])
+
+    before = losses()
+    edit("return losses.view_as", "return 2 * losses.view_as")
+    assert before.all() and torch.equal(losses(), 2 * before)
+
+
+def test_an_edit_of_the_lessons_sampler_changes_the_replies(edit, run):
+    edit("for _ in range(count):", "for _ in range(1):")
+    reply = trainlib.generate(run, "Hi", temperature=0)
+    assert reply and "Hello".startswith(reply)
 
 
 def test_unshifted_labels_have_a_perfect_score_and_are_caught_by_generating(data, base, tmp_path):
@@ -213,7 +273,7 @@ def check_4bit(data, folder, device, kind, dtype, tolerance, **fields):
     train(data, run, base_model=base, load_in_4bit=True, device=device, total_steps=60, **fields)
     model = ChatRecipe.load(run, device=device).model
     layers = [layer for layer in model.modules() if isinstance(layer, AdaptedLinear)]
-    assert layers and all(layer.base.weight.dtype == torch.uint8 for layer in layers)
+    assert layers and all(layer.base[0].weight.dtype == torch.uint8 for layer in layers)
     assert "quantization_config" not in json.loads((run / "export/config.json").read_text())
     merged = AutoModelForCausalLM.from_pretrained(run / "export").to(device)
     torch.testing.assert_close(logits(merged), logits(model), atol=tolerance, rtol=0)

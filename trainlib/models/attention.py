@@ -12,13 +12,14 @@ from torch import Tensor, nn
 class RMSNorm(nn.Module):
     """Scales the last dimension to a root mean square of 1, then by a learned gain."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, eps: float = 1e-6) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         exact = x.float()
-        scale = torch.rsqrt(exact.square().mean(-1, keepdim=True) + 1e-6)
+        scale = torch.rsqrt(exact.square().mean(-1, keepdim=True) + self.eps)
         return (exact * scale * self.weight).to(x.dtype)
 
 # %% ../../nbs/01b_transformer.ipynb #88782bce
@@ -26,21 +27,21 @@ Rotation = tuple[Tensor, Tensor]  # cosines and sines, each (length, head width 
 
 
 def rotation(positions: Tensor, head_width: int, base: float = 10_000.0) -> Rotation:
-    """How far to turn each pair of channels at each of `positions`."""
+    """How far to rotate each pair of channels at each of `positions`."""
     steps = torch.arange(0, head_width, 2, device=positions.device) / head_width
     angles = positions[:, None] * base**-steps
     return angles.cos(), angles.sin()
 
 
 def rotate(x: Tensor, by: Rotation) -> Tensor:
-    """Turn x (..., length, head width), pairing its first half of channels with its second."""
+    """Rotate x (..., length, head width), pairing its first half of channels with its second."""
     cos, sin = by
     first, second = x.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 # %% ../../nbs/01b_transformer.ipynb #00a65ba1
 class KVCache:
-    """One layer's keys and values so far, each (batch, heads, length, head width)."""
+    """One layer's keys and values so far, each (batch, key heads, length, head width)."""
 
     def __init__(self) -> None:
         self.held: tuple[Tensor, Tensor] | None = None
@@ -61,21 +62,22 @@ class KVCache:
 class SelfAttention(nn.Module):
     """Multi-head attention with rotary positions. It is causal unless a `mask` is given."""
 
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, kv_heads: int = 0, qk_norm: bool = True) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.q_norm = RMSNorm(width // heads)
-        self.k_norm = RMSNorm(width // heads)
+        self.kv_heads = kv_heads or heads
+        head_width = width // heads
+        self.qkv = nn.Linear(width, width + 2 * self.kv_heads * head_width, bias=False)
+        self.q_norm = RMSNorm(head_width) if qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(head_width) if qk_norm else nn.Identity()
         self.out = nn.Linear(width, width, bias=False)
 
     def forward(
         self, x: Tensor, turn: Rotation, cache: KVCache | None = None, mask: Tensor | None = None
     ) -> Tensor:
-        # (batch, length, 3 * width) to three of (batch, heads, length, head width)
-        q, k, v = (
-            t.transpose(1, 2) for t in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        )
+        counts = [self.heads, self.kv_heads, self.kv_heads]
+        parts = self.qkv(x).unflatten(-1, (sum(counts), -1)).split(counts, 2)
+        q, k, v = (part.transpose(1, 2) for part in parts)  # (batch, its heads, length, head width)
         q = rotate(self.q_norm(q), turn)
         k = rotate(self.k_norm(k), turn)
         past = cache.length if cache else 0
@@ -83,5 +85,7 @@ class SelfAttention(nn.Module):
             k, v = cache.extend(k, v)
         if past and mask is None:  # `is_causal` would line the new queries up with the oldest keys
             mask = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=x.device).tril(past)
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+        mixed = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, enable_gqa=self.kv_heads < self.heads
+        )
         return self.out(mixed.transpose(1, 2).flatten(2))

@@ -27,7 +27,7 @@ from ..core.presets import RecipeConfig, epochs_within
 from ..core.pretrained import quietly
 from ..core.runs import read_stored
 from ..core.samplers import Indices
-from ..core.task import IGNORE, Batch, Examples, Sums, token_loss
+from ..core.task import IGNORE, Batch, Examples, Sums
 from ..data.files import TABLES, sample_path
 from ..data.parts import Parts
 from ..data.questions import as_trained
@@ -45,7 +45,8 @@ from trainlib.families.chat.dialogue import (
     user_message,
     with_system,
 )
-from ..families.chat.dora import TARGETS, AdapterSettings, Model
+from ..families.chat.dora import TARGETS, AdapterSettings
+from ..families.chat.tuning import Model, reply_losses
 from ..models.sampling import Chooser, Sampling
 from .base import Prompt, Recipe, Survey, TextOptions, first_rows
 
@@ -464,7 +465,7 @@ class ChatRecipe(Recipe[ChatConfig]):
     def set_training(self, training: bool) -> None:
         self.model.eval()  # the base's own dropout stays off
         for layer in dora.adapted_layers(self.model).values():
-            layer.dropout.train(training)
+            layer.adapter.dropout.train(training)
 
     def to_compile(self) -> list[nn.Module]:
         return [part for block in self.blocks() for part in dora.shared_parts(block)]
@@ -486,7 +487,7 @@ class ChatRecipe(Recipe[ChatConfig]):
             if learns and is_small and causal.takes_a_mask(self.model):
                 return Loss(causal.one_row_loss(self.model, inputs, labels, weight))
             logits = causal.last_logits(self.model, inputs, labels.size(1), self.config.cuda_graphs)
-        total = token_loss(logits, labels, weight)
+        total = (reply_losses(logits, labels).sum(1) * weight).sum()
         if learns:
             return Loss(total)
         exact = ((logits.argmax(-1) == labels) | (labels == IGNORE)).all(1)

@@ -9,12 +9,11 @@ from transformers.pytorch_utils import Conv1D
 
 from trainlib.core.errors import UserError
 from trainlib.families.chat.dora import (
-    AdaptedLinear,
-    Adapter,
     AdapterSettings,
+    adapt,
     add_adapters,
+    fixed_adapters,
     merged_weight,
-    standing_still,
 )
 from trainlib.families.gpt.model import GPT, GPTShape
 from trainlib.families.gpt.qwen import to_transformers
@@ -59,8 +58,9 @@ def qwen(experts=4):
     ids=["square", "with bias", "conv1d"],
 )
 def test_outputs_and_gradients_equal_pefts(make, dora):
-    ours = disturb(AdaptedLinear(make(), AdapterSettings(3, 5, dora)))
-    theirs, their_weights = peft_twin(ours.base, ours.adapter.parameters(), dora)
+    base = make()
+    ours = disturb(adapt(base, AdapterSettings(3, 5, dora)))
+    theirs, their_weights = peft_twin(base, ours.adapter.parameters(), dora)
     x = torch.randn(2, 4, 8, requires_grad=True)
     torch.testing.assert_close(ours(x), theirs(x))
     torch.testing.assert_close(
@@ -71,7 +71,7 @@ def test_outputs_and_gradients_equal_pefts(make, dora):
 
 def test_each_stacked_expert_equals_pefts_dora_on_one_linear():
     stack, x = torch.randn(3, 5, 8), torch.randn(4, 8)
-    adapter = disturb(Adapter(stack, AdapterSettings(3, 5)))
+    adapter = disturb(AdapterSettings(3, 5).new(stack))
     outputs = x @ adapter(stack).mT
     outputs.sin().sum().backward()
     for expert, matrix in enumerate(stack):
@@ -98,7 +98,7 @@ def test_adding_and_merging_leave_the_logits_unchanged(experts, dora):
     assert not torch.allclose(after, before, atol=1e-3)
     plain.load_state_dict({name: merged_weight(model, name) for name in plain.state_dict()})
     torch.testing.assert_close(plain(ids).logits, after)
-    with standing_still(model):
+    with fixed_adapters(model):
         torch.testing.assert_close(model(ids).logits, after)
     model(ids).logits.square().sum().backward()
     assert all(w.grad.any() for w in model.parameters() if w.requires_grad)
@@ -118,7 +118,7 @@ def test_targets_are_kinds_or_names_and_spare_the_router_and_the_head():
 
 
 def test_reading_the_weight_directly_still_trains_the_adapter():
-    layer = AdaptedLinear(nn.Linear(8, 5), AdapterSettings(2))
+    layer = adapt(nn.Linear(8, 5), AdapterSettings(2))
     F.linear(torch.randn(3, 8), layer.weight).square().sum().backward()
     assert layer.adapter.lora_B.grad.any()
 
@@ -126,7 +126,7 @@ def test_reading_the_weight_directly_still_trains_the_adapter():
 def test_a_row_of_zeros_gives_no_nan():
     base = nn.Linear(8, 5)
     base.weight.data[0] = 0
-    layer, x = AdaptedLinear(base, AdapterSettings(2)), torch.randn(3, 8)
+    layer, x = adapt(base, AdapterSettings(2)), torch.randn(3, 8)
     torch.testing.assert_close(layer(x), base(x))
     layer(x).sum().backward()
     assert all(weight.grad.isfinite().all() for weight in layer.adapter.parameters())

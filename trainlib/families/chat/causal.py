@@ -8,7 +8,7 @@ __all__ = ['suit_experts', 'causal_config', 'load_causal', 'positions_of', 'keep
 # %% ../../../nbs/lib/families/chat/causal.ipynb #f4c1e187
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy, deepcopy
 from itertools import takewhile
 from os.path import commonprefix
@@ -26,13 +26,21 @@ from ...core.exports import keeps_tuning
 from ...core.files import Manifest, expanded, fingerprint, read_json, write_json
 from ...core.hardware import import_bitsandbytes
 from ...core.pretrained import locate, pretrained, quietly
-from ...core.task import IGNORE, token_loss
+from ...core.task import IGNORE
 from ...data.tokenizers import rows_needed
 from .chat_format import ChatFormat
 from .dialogue import in_turns
-from .dora import Model, merged_weight, standing_still
+from .dora import fixed_adapters, merged_weight
+from trainlib.families.chat.tuning import (
+    PADDING,
+    Choose,
+    Model,
+    next_logits,
+    reply_losses,
+    sample_replies,
+)
 from ...models.experts import blocks_for, has_grouped_kernel
-from ...models.sampling import Chooser, Written, in_batches, in_step
+from ...models.sampling import Chooser, Written, in_batches
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -218,7 +226,7 @@ def _rounded(values: Tensor, filler: int = 0) -> Tensor:
 
 
 def one_row_loss(model: Model, ids: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
-    """`token_loss` of `last_logits`, without running padding, or a shared opening twice."""
+    """The summed loss of a batch, without running its padding, or a shared opening twice."""
     labels = F.pad(labels, (ids.size(1) - labels.size(1), 0), value=IGNORE)
     counted = labels != IGNORE
     shared = int(((ids == ids[0]).all(0) & ~counted.any(0)).cumprod(0).sum())
@@ -234,7 +242,7 @@ def one_row_loss(model: Model, ids: Tensor, labels: Tensor, weight: Tensor) -> T
         logits_to_keep=kept,
         use_cache=False,
     ).logits
-    return token_loss(logits, _rounded(labels[counted], IGNORE), weight[rows[kept]])
+    return (reply_losses(logits, _rounded(labels[counted], IGNORE)) * weight[rows[kept]]).sum()
 
 # %% ../../../nbs/lib/families/chat/causal.ipynb #packed-loss
 def packed_loss(
@@ -246,8 +254,10 @@ def packed_loss(
         if labels.is_cpu:  # on a GPU, picking them would wait for the device
             rows, places = (labels != IGNORE).nonzero().T
             features = model.model(**given).last_hidden_state[rows, places]
-            return token_loss(model.lm_head(features), labels[rows, places], weight[rows])
-    return token_loss(model(**given).logits, labels, weight)
+            return (
+                reply_losses(model.lm_head(features), labels[rows, places]) * weight[rows]
+            ).sum()
+    return (reply_losses(model(**given).logits, labels).sum(1) * weight).sum()
 
 
 @torch.no_grad()
@@ -285,53 +295,46 @@ def stop_at(model: Model, *ends: int) -> None:
         settings.do_sample = True
 
 
-def _from_shared_opening(model: Model, prompts: Written, count: int, choose: Chooser) -> Written:
+def _padded(prompts: Iterable[list[int]]) -> Tensor:
+    return pad_sequence([*map(torch.tensor, prompts)], True, PADDING, "left")
+
+
+def _from_shared_opening(
+    model: Model, prompts: list[list[int]], count: int, choose: Choose
+) -> list[list[int]]:
     from transformers import DynamicCache
 
     cache = DynamicCache()
-    opening = commonprefix([ids[:-1] for ids in prompts.values()])  # noqa: RUF071
-    width = max(map(len, prompts.values()))
-    padded = {
-        row: [*opening, *[-1] * (width - len(ids)), *ids[len(opening) :]]
-        for row, ids in prompts.items()
-    }
-
-    def step(ids: Tensor, kept: list[int]) -> Tensor:
-        if 0 < len(kept) < len(cache.layers[0].keys):
-            cache.batch_select_indices(kept)
-        ids = ids.to(model.device)
-        mask = ids >= 0
-        new = slice(cache.get_seq_length(), None)
-        positions = (mask.cumsum(1) - 1).clamp_min(0)
-        # The cache goes by position, since transformers has renamed that argument.
-        out = model(ids[:, new].clamp_min(0), mask, positions[:, new], cache, logits_to_keep=1)
-        return out.logits[:, -1]
-
-    if opening:
-        step(torch.tensor([opening]), [])
+    shared = len(commonprefix([ids[:-1] for ids in prompts]))  # noqa: RUF071
+    opening = torch.tensor(prompts[0])[None, :shared]
+    if shared:
+        next_logits(model, opening, cache)
         cache.batch_repeat_interleave(len(prompts))
-    return in_step(step, padded, count, choose, *ends_of(model))
+    rests = _padded(ids[shared:] for ids in prompts)
+    ids = torch.hstack([opening.expand(len(rests), -1), rests])
+    return sample_replies(model, ids, cache, choose, ends_of(model), count)
 
 
-def _with_generate(model: Model, prompts: Written, count: int, choose: Chooser) -> Written:
+def _with_generate(
+    model: Model, prompts: list[list[int]], count: int, choose: Choose
+) -> list[list[int]]:
     from transformers import GenerationConfig
 
     def leave_one(ids: Tensor, scores: Tensor) -> Tensor:
-        tokens = ids.new_tensor(choose(scores, list(prompts)))
+        tokens = ids.new_tensor(choose(scores, list(range(len(ids)))))
         return torch.full_like(scores, -math.inf).scatter(1, tokens[:, None], 0.0)
 
     ends = ends_of(model)
     model = copy(model)  # to leave out the base's own settings, such as a penalty on repeats
     model.generation_config = GenerationConfig(eos_token_id=ends, pad_token_id=ends[0])
-    ids = pad_sequence([*map(torch.tensor, prompts.values())], True, -1, "left").to(model.device)
+    ids = _padded(prompts).to(model.device)
     rows = model.generate(
         input_ids=ids.clamp_min(0),
-        attention_mask=(ids >= 0).long(),
+        attention_mask=(ids != PADDING).long(),
         max_new_tokens=count,
         logits_processor=[leave_one],
     )
-    replies = (list(takewhile(lambda t: t not in ends, r)) for r in rows[:, ids.size(1) :].tolist())
-    return dict(zip(prompts, replies, strict=True))
+    return [list(takewhile(lambda t: t not in ends, r)) for r in rows[:, ids.size(1) :].tolist()]
 
 
 def continue_prompts(
@@ -342,17 +345,23 @@ def continue_prompts(
     way = _from_shared_opening if takes_a_mask(model) else _with_generate
 
     def write(some: Written) -> Written:
-        longest = next(iter(some))  # they come sorted
-        width = len(some[longest])
+        numbers = list(some)
+        width = len(some[numbers[0]])  # the longest comes first
         if width >= most:
             raise UserError(
                 f"The prompt has {width} tokens, but the model reads {most}. Shorten it."
             )
         if width + count > most:  # it would cut the others short, so they wait for the next batch
-            return way(model, {longest: some[longest]}, most - width, choose)
-        return way(model, some, count, choose)
+            del numbers[1:]
+        replies = way(
+            model,
+            [some[number] for number in numbers],
+            min(count, most - width),
+            lambda logits, rows: choose(logits, [numbers[row] for row in rows]),
+        )
+        return dict(zip(numbers, replies, strict=True))
 
-    with standing_still(model):
+    with fixed_adapters(model):
         return in_batches(prompts, count, choose, write)
 
 # %% ../../../nbs/lib/families/chat/causal.ipynb #55fd03d7

@@ -24,7 +24,7 @@ from ...data.records import Ragged, Records
 from .causal import continue_prompts, ends_of, positions_of
 from .chat_format import ChatFormat
 from .dialogue import Message, user_message, with_system
-from .dora import Model
+from .tuning import Model
 from ...models.sampling import Chooser
 
 # %% ../../../nbs/lib/families/chat/conversations.ipynb #c1899421
