@@ -44,8 +44,8 @@ if TYPE_CHECKING:
     )
     from trainlib.core.trainer import fit as fit
     from trainlib.data.records import Record as Record, Skip as Skip
+    from trainlib.families.flow.batches import ResolutionSampler as ResolutionSampler
     from trainlib.families.flow.matching import (
-        ResolutionSampler as ResolutionSampler,
         euler_path as euler_path,
         guided as guided,
         velocity_pair as velocity_pair,
@@ -83,7 +83,8 @@ _HOMES = {
     "core.supervised": "Supervised",
     "core.task": "Examples IGNORE MedianBalancer Task Tensors token_loss",
     "core.trainer": "fit",
-    "families.flow.matching": "euler_path guided velocity_pair ResolutionSampler",
+    "families.flow.batches": "ResolutionSampler",
+    "families.flow.matching": "euler_path guided velocity_pair",
     "families.gpt.model": "HeadLoss",
     "models.sampling": "Sampling",
     "recipes.chat": "ChatRecipe",

@@ -5,13 +5,14 @@ import shutil
 import subprocess
 from types import SimpleNamespace
 
+import nbformat
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
 from diffusers import DiffusionPipeline, UNet2DConditionModel
 from PIL import Image
-from places import STORED_RUNS
+from places import ROOT, STORED_RUNS
 from processes import PYTHON
 from safetensors.torch import load_file
 
@@ -23,9 +24,9 @@ from trainlib.core.task import MedianBalancer
 from trainlib.core.trainer import check_fusable
 from trainlib.data.tokenizers import END
 from trainlib.families.flow.networks import encode_pixels, new_unet, new_vae
-from trainlib.families.flow.painter import Painter
 from trainlib.families.flow.pictures import to_image
 from trainlib.families.flow.text_encoder import caption_tokens, choose_tokenizer, new_language_model
+from trainlib.families.flow.text_to_image import TextToImageModel
 from trainlib.recipes.flow import FlowConfig, FlowRecipe
 
 CPU = torch.device("cpu")
@@ -199,7 +200,7 @@ def test_full_preset_previews_through_each_epoch(theirs, tmp_path):
     assert len(list((tmp_path / "samples").glob("step_??????.png"))) == 5
 
 
-def test_the_cards_code_paints_what_generate_does(run, theirs, tmp_path):
+def test_the_cards_code_makes_what_generate_does(run, theirs, tmp_path):
     foreign = train(tmp_path / "foreign", negative_prompt="low quality", **theirs)
     for folder in (run, foreign):
         trainlib.generate(folder, "red heart", out=tmp_path / "a.png", seed=0, device="cpu")
@@ -217,7 +218,7 @@ def piped(pipeline, prompt, **options):
     return np.asarray(picture, int)
 
 
-def test_the_pipeline_paints_what_generate_does(run, tmp_path):
+def test_the_pipeline_makes_what_generate_does(run, tmp_path):
     pipeline = DiffusionPipeline.from_pretrained(run / "export", trust_remote_code=True)
     ours = {"steps": 3, "guidance": 2.5, "negative_prompt": "blue", "width": 24}
     names = {
@@ -274,11 +275,62 @@ def test_count_numbers_the_files_and_each_says_how_to_make_it_again(run, tmp_pat
     assert main([*words, "--count", "2", "--image", str(tmp_path / "frog_2.png")]) == 2
 
 
+def test_generate_names_the_words_that_training_never_had(run, theirs, tmp_path, capsys):
+    def said(model, prompt):
+        capsys.readouterr()
+        trainlib.generate(model, prompt, out=tmp_path / "a.png", steps=1)
+        return capsys.readouterr().out
+
+    assert said(run, "Red, HEART!") == said(run, "") == ""
+    unseen, known = said(run, "red ohwx, zebu heart").splitlines()
+    assert unseen.endswith(": ohwx, zebu.") and " heart, " in known and "ohwx" not in known
+
+    (folder := tmp_path / "pictures").mkdir()
+    for name in "abcd":
+        Image.effect_noise((16, 16), 50).save(folder / f"{name}.png")
+    tuned = train(tmp_path / "tuned", base_model=run, data_path=folder, trigger_word="ohwx")
+    assert said(tuned, "red ohwx, zebu heart").splitlines()[0].endswith(": zebu.")
+
+    (tuned / "export/words.txt").unlink()
+    assert "zebu" not in said(tuned / "export", "zebu")
+    assert said(train(tmp_path / "foreign", total_steps=1, **theirs), "zebu") == ""
+
+
+def test_a_file_of_prompts_lists_the_known_words_once(run, tmp_path, capsys):
+    (tmp_path / "prompts.txt").write_text("ohwx\nred heart\nzebu\n")
+    trainlib.generate(run, prompts=tmp_path / "prompts.txt", out=tmp_path / "made", steps=1)
+    said = capsys.readouterr().out
+    assert said.count("No training caption") == 2 and said.count("that it knows") == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*non-interactive")
+def test_your_turn_in_lesson_07_needs_only_the_settings_and_imports(
+    run, tmp_path, monkeypatch, capsys
+):
+    notebook = nbformat.read(ROOT / "nbs/07_text_to_image.ipynb", 4)
+    cells = {cell.id: cell.source for cell in notebook.cells if cell.cell_type == "code"}
+    settings, imports, *_ = cells.values()
+    monkeypatch.setattr(torch, "set_printoptions", lambda **options: None)
+
+    def said(save_dir):
+        names = {"In": [f"{settings}\nsave_dir = {str(save_dir)!r}"]}
+        for source in (*names["In"], imports, cells["your-scene"]):
+            exec(source, names)
+        assert len(names.get("panels", ())) == (8 if save_dir == run else 0)
+        names["plt"].close("all")
+        return capsys.readouterr().out
+
+    exec(cells["your-scene"], {})
+    assert "the settings and the imports" in capsys.readouterr().out
+    assert 'First run the cell under "Train"' in said(tmp_path / "none")
+    assert "frogs" in said(run).splitlines()[0]
+
+
 def test_strength_goes_from_the_starting_picture_to_none_of_it(run, tmp_path):
     pixels = torch.randint(256, (3, 16, 16), dtype=torch.uint8)
     to_image(pixels).save(start := tmp_path / "start.png")
-    painter = Painter.load(run / "export", CPU)
-    kept = np.asarray(to_image(painter.decode(encode_pixels(painter.vae, pixels[None]))[0]))
+    model = TextToImageModel.load(run / "export", CPU)
+    kept = np.asarray(to_image(model.decode(encode_pixels(model.vae, pixels[None]))[0]))
     made = [
         generated(run, "a", tmp_path / "a.png", image=start, strength=s) for s in (1e-4, 0.3, 1)
     ]
@@ -351,7 +403,7 @@ def test_markup_in_captions_stays_text(theirs, tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == {"мои фото", "run"}
 
 
-def test_latents_without_a_vae_train_but_do_not_paint(theirs, tmp_path, capsys):
+def test_latents_without_a_vae_train_but_make_no_pictures(theirs, tmp_path, capsys):
     train(tmp_path, data_path=theirs["data_path"], preview_every=2)
     assert "No previews" in capsys.readouterr().out
     assert trainlib.evaluate(tmp_path, theirs["data_path"])["val_loss"] > 0
@@ -401,13 +453,13 @@ def test_skipped_pictures_are_counted_and_listed(theirs, tmp_path):
 def test_the_settings_for_scenes_export_what_they_trained(theirs, tmp_path):
     fields = {"text_layers": 2, "text_template": 'A "picture" {{of: {}.', "lr": 0.01}
     run = train(tmp_path / "run", sample_set="scenes", **fields)
-    recipe, painter = FlowRecipe.load(run, device="cpu"), Painter.load(run / "export", CPU)
+    recipe, model = FlowRecipe.load(run, device="cpu"), TextToImageModel.load(run / "export", CPU)
     assert recipe.model.mid_block.resnets[1].conv1.weight.shape[2:] == (1, 1)
     inputs = torch.randn(1, 4, 2, 2), 500, torch.randn(1, 3, 32)
-    torch.testing.assert_close(painter.unet(*inputs).sample, recipe.model(*inputs).sample)
-    ids, _ = caption_tokens(painter.text.tokenizer, painter.text.template, "a frog", limit=64)
-    assert painter.text.tokenizer.decode(ids) == 'A "picture" {{of: a frog.'
-    assert len(painter.text.model.layers) == 2
+    torch.testing.assert_close(model.unet(*inputs).sample, recipe.model(*inputs).sample)
+    ids, _ = caption_tokens(model.text.tokenizer, model.text.template, "a frog", limit=64)
+    assert model.text.tokenizer.decode(ids) == 'A "picture" {{of: a frog.'
+    assert len(model.text.model.layers) == 2
 
     wanted = generated(run, "red heart", tmp_path / "a.png", seed=0)
     exec(recipe.loading_code, found := {"folder": str(run / "export")})
@@ -423,5 +475,6 @@ def test_the_settings_for_scenes_export_what_they_trained(theirs, tmp_path):
 def test_a_released_run_exports_a_pipeline(tmp_path):
     shutil.unpack_archive(STORED_RUNS / "v1/flow.zip", tmp_path / "run")
     export = trainlib.export(tmp_path / "run", device="cpu")
+    assert not (export / "words.txt").exists()
     pipeline = DiffusionPipeline.from_pretrained(export, trust_remote_code=True)
     assert np.allclose(piped(pipeline, "one"), generated(export, "one", tmp_path / "a.png"), atol=1)

@@ -33,8 +33,9 @@ from ..core.task import Batch, Examples, Measures, MedianBalancer, Sums
 from ..data.files import existing
 from ..data.parts import Parts
 from ..data.records import Records
+from ..families.flow.batches import NoisyLatents, size_buckets
 from ..families.flow.judge import scene_marks
-from ..families.flow.matching import NoisyLatents, size_buckets
+from ..families.flow.matching import flow_loss
 from trainlib.families.flow.networks import (
     build_unet,
     check_unet,
@@ -47,14 +48,6 @@ from trainlib.families.flow.networks import (
     unet_velocity,
     vae_factor,
 )
-from trainlib.families.flow.painter import (
-    Painter,
-    contact_sheet,
-    distances_to_training,
-    save_picture,
-    write_pipeline,
-    write_previews,
-)
 from trainlib.families.flow.pictures import (
     PictureReader,
     is_latent,
@@ -65,8 +58,16 @@ from trainlib.families.flow.pictures import (
     size_of,
     to_image,
 )
-from ..families.flow.settings import Brush, FlowConfig
+from ..families.flow.settings import FlowConfig, SamplerSettings
 from ..families.flow.text_encoder import TextEncoder, token_counts
+from trainlib.families.flow.text_to_image import (
+    TextToImageModel,
+    contact_sheet,
+    distances_to_training,
+    save_picture,
+    write_pipeline,
+    write_previews,
+)
 from .base import FileOptions, Generate, Prompt, Recipe, Survey, prediction_row
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ class FlowOptions(FileOptions):
     count: Annotated[int, Field(ge=1, le=10_000)] = option(1, "pictures, in numbered files")
     image: str | None = option(None, "a picture to start from")
     strength: Annotated[float, Field(gt=0, le=1)] | None = option(
-        None, "the time up to which that picture is noised; by default 0.6"
+        None, "the time step up to which that picture is noised; by default 0.6"
     )
 
     def files(self, out: Path) -> list[Path]:
@@ -100,12 +101,14 @@ class FlowOptions(FileOptions):
         return [out.with_stem(f"{out.stem}_{n + 1}") for n in range(self.count)]
 
 
-def _paint(painter: Painter, usual: Brush, prompt: Prompt, options: FlowOptions) -> str:
+def _generate(
+    model: TextToImageModel, usual: SamplerSettings, prompt: Prompt, options: FlowOptions
+) -> str:
     given = {name: value for name in vars(usual) if (value := getattr(options, name)) is not None}
-    brush = replace(usual, **given)
-    width, height = painter.size
+    sampling = replace(usual, **given)
+    width, height = model.size
     text = prompt.text.strip()
-    settings = {"prompt": text} | asdict(brush)
+    settings = {"prompt": text} | asdict(sampling)
     image = None
     strength = 1.0
     if options.image:
@@ -114,7 +117,7 @@ def _paint(painter: Painter, usual: Brush, prompt: Prompt, options: FlowOptions)
                 f"{file}: {problem}. Give a picture, such as a PNG or a JPEG, as image."
             )
         image = open_picture(file)
-        step = vae_factor(painter.vae)
+        step = vae_factor(model.vae)
         scale = (width * height / math.prod(image.size)) ** 0.5
         width, height = (max(1, round(side * scale / step)) * step for side in image.size)
         strength = options.strength or 0.6
@@ -122,10 +125,11 @@ def _paint(painter: Painter, usual: Brush, prompt: Prompt, options: FlowOptions)
     elif options.strength:
         raise UserError("strength says how much to change a starting picture. Give image too.")
     size = options.width or width, options.height or height
+    model.tell_of_unseen_words(text)
     first = secrets.randbits(31) if prompt.seed is None else prompt.seed
     said = []
     for seed, file in enumerate(options.files(Path(options.out or options.default_out)), first):
-        [made] = painter.paint([text], size, brush, seed, image, strength)
+        [made] = model.generate([text], size, sampling, seed, image, strength)
         save_picture(made, file, dict(settings, seed=seed, width=size[0], height=size[1]))
         said.append(f"Wrote {file}, with seed {seed}.")
     return "\n".join(said)
@@ -260,18 +264,18 @@ random = torch.Generator().manual_seed(0)
 
     @classmethod
     def open(cls, export: Path, device: str) -> Generate:
-        painter = Painter.load(export, pick_device(device))
-        usual = read_json_as(Brush, export / "sampling.json")
-        return lambda prompts, options: [_paint(painter, usual, one, options) for one in prompts]
+        model = TextToImageModel.load(export, pick_device(device))
+        usual = read_json_as(SamplerSettings, export / "sampling.json")
+        return lambda prompts, options: [_generate(model, usual, one, options) for one in prompts]
 
     def loss(self, batch: Batch) -> Loss:
         text = batch["text"] if "text" in batch else self.text.states(batch)
-        guess = unet_velocity(self.model, text, batch["text_mask"])(batch["noisy"], batch["t"])
-        error = (guess.float() - batch["velocity"]).flatten(1)
+        network = unet_velocity(self.model, text, batch["text_mask"])
+        predicted = network(batch["noisy"], batch["t"]).float()
         weight = batch["weight"]
         raw = {
-            "mse": (error.square().mean(1) * weight).sum(),
-            "mae": (error.abs().mean(1) * weight).sum(),
+            "mse": (flow_loss(predicted, batch["velocity"]) * weight).sum(),
+            "mae": ((predicted - batch["velocity"]).flatten(1).abs().mean(1) * weight).sum(),
         }
         used = {f"{name}_weight": w * weight.sum() for name, w in self.balancer.weights.items()}
         return Loss(raw["mse"].detach(), raw | used, penalty=self.balancer.combine(raw))
@@ -283,8 +287,8 @@ random = torch.Generator().manual_seed(0)
     def after_update(self, step: int, sums: Sums, updater: Updater) -> None:
         self.balancer.update(self.describe(sums))
 
-    def painter(self) -> Painter:
-        return Painter(self.model, load_vae(self.assets), self.text)
+    def text_to_image(self) -> TextToImageModel:
+        return TextToImageModel(self.model, load_vae(self.assets), self.text)
 
     def measure_again(self, sums: Sums, examples: Examples, indices: Indices) -> Measures:
         return {"val_mae": self.describe(sums)["mae"]}
@@ -296,14 +300,14 @@ random = torch.Generator().manual_seed(0)
         if not (config.judged_pictures and held and held.fingerprint == examples.fingerprint):
             return found
         if config.has_scenes and not config.val_path:
-            painter = self.painter()
+            model = self.text_to_image()
             captions = held.captions(range(len(held))[: config.judged_pictures])
-            pictures = painter.paint(captions, painter.size, config.brush)
+            pictures = model.generate(captions, model.size, config.sampler_settings)
             for kind, marks in scene_marks(pictures, captions).items():
                 self._marks[f"{kind}_right"] = marks
         else:
-            painter = Painter(self.model, None, self.text)  # nothing is decoded
-            samples, real = distances_to_training(painter, self.shown, held)
+            model = TextToImageModel(self.model, None, self.text)  # nothing is decoded
+            samples, real = distances_to_training(model, self.shown, held)
             found["sample_distance"] = median_low(samples)
             if real:  # some held-out picture has the shape of a training picture
                 usual = found["held_out_distance"] = median_low(real)
@@ -324,19 +328,21 @@ random = torch.Generator().manual_seed(0)
     def preview(self, stem: Path) -> list[Path]:
         if not self._has_vae:
             return []
-        return write_previews(self.painter(), self.shown, stem, not self.balancer.history["mse"])
+        return write_previews(
+            self.text_to_image(), self.shown, stem, not self.balancer.history["mse"]
+        )
 
     def predictions(
         self, records: Records, examples: NoisyLatents, folder: Path
     ) -> Iterator[dict[str, Any]]:
         """The target is the picture as the VAE gives it back."""
-        painter = self.painter()
+        model = self.text_to_image()
         for index, record in enumerate(records):
             row = prediction_row(record.text, folder, index, ".png")
             target = examples.latents([index])
-            made = painter.sample([record.text], target, self.config.brush, index)
+            made = model.sample([record.text], target, self.config.sampler_settings, index)
             for name, latents in {"target": target, "prediction": made}.items():
-                to_image(*painter.decode(latents)).save(folder.parent / row[name])
+                to_image(*model.decode(latents)).save(folder.parent / row[name])
             yield row
 
     def wants_export(self) -> bool:
@@ -402,4 +408,4 @@ random = torch.Generator().manual_seed(0)
     def write_export(self, folder: Path) -> None:
         copy_into(self.assets, folder)
         save_unet(self.model, folder)
-        write_pipeline(folder, self.text, self.config.brush)
+        write_pipeline(folder, self.text, self.config.sampler_settings)

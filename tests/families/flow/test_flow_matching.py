@@ -8,7 +8,8 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from picture_data import read, settings
 
 from trainlib.core.samplers import Rows
-from trainlib.families.flow.matching import NoisyLatents, ResolutionSampler, euler_path, guided
+from trainlib.families.flow.batches import NoisyLatents, ResolutionSampler
+from trainlib.families.flow.matching import euler_path, guided
 from trainlib.families.flow.networks import latent_source
 from trainlib.recipes.flow import FlowConfig
 

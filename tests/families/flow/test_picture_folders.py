@@ -76,7 +76,7 @@ def test_repeats_flips_and_shuffling_touch_only_training(kohya, tmp_path):
     examples, val = recipe.data()
     row = captions(examples.records).index("ohwx, red, outdoors, sitting")
     pixels = torch.from_numpy(np.array(Image.open(kohya / "3_ohwx dog/a.png"))).permute(2, 0, 1)
-    sides = encode_pixels(recipe.painter().vae, torch.stack([pixels, pixels.flip(-1)]))
+    sides = encode_pixels(recipe.text_to_image().vae, torch.stack([pixels, pixels.flip(-1)]))
     asked, used = [], []
     examples.text = lambda some: asked.extend(some) or {}
     for step in range(60):

@@ -12,9 +12,9 @@ import trainlib
 from trainlib.core.errors import UserError
 from trainlib.core.files import fingerprint
 from trainlib.families.flow.judge import find_things, judge, scene_scores
-from trainlib.families.flow.painter import Painter
 from trainlib.families.flow.pictures import pixels_of
 from trainlib.families.flow.scenes import BACKGROUNDS, SPARE_THINGS, THINGS, Scene, random_scene
+from trainlib.families.flow.text_to_image import TextToImageModel
 from trainlib.recipes.flow import FlowConfig, FlowRecipe
 
 OPPOSITE = {"left": "right", "right": "left", "above": "below", "below": "above"}
@@ -141,10 +141,10 @@ def test_a_run_on_scenes_is_judged_by_clause(tmp_path, monkeypatch):
     summary = trainlib.train("flow", "smoke", save_dir=tmp_path / "run", **fields)
     assert summary["all_right"] == summary["things_right"] == 0
 
-    def paint(self, asked, size, brush):
+    def generate(self, asked, size, settings):
         return [Scene.parse(caption).picture(Random(0), size[0] // 16) for caption in asked]
 
-    monkeypatch.setattr(Painter, "paint", paint)
+    monkeypatch.setattr(TextToImageModel, "generate", generate)
     measures = trainlib.evaluate(tmp_path / "run")
     for clause in ("all", "things", "count", "relation", "background"):
         assert measures[f"{clause}_right"] == 1

@@ -34,7 +34,8 @@ from ...core.samplers import Indices, Rows
 from ...core.task import Batch, Examples, Task
 from ...core.trainer import fit
 from ...data.records import Record, Records
-from .matching import LatentOf, Velocity, size_buckets
+from .batches import LatentOf, size_buckets
+from .matching import Velocity
 from trainlib.families.flow.pictures import (
     in_pieces,
     is_latent,

@@ -167,7 +167,7 @@ _T = TypeVar("_T")
 
 
 def with_bar(items: Sequence[_T], what: str, config: FlowConfig) -> Iterable[_T]:
-    """The items, with a progress bar if they take more than a moment."""
+    """The items, with a progress bar if they take more than a few seconds."""
     return tqdm(
         items,
         what,

@@ -2,11 +2,13 @@
 
 # %% auto #0
 __all__ = ['caption_template', 'caption_tokens', 'caption_batch', 'caption_states', 'choose_tokenizer', 'token_counts',
-           'new_language_model', 'Conditioning', 'visiting', 'TextEncoder', 'prepare_text']
+           'new_language_model', 'Conditioning', 'visiting', 'TextEncoder', 'words_of', 'known_words', 'prepare_text']
 
 # %% ../../../nbs/lib/families/flow/text_encoder.ipynb #ad6312f2
 import json
+import re
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -22,7 +24,7 @@ from torch import Tensor
 
 from ...core.checkpoints import save_weights
 from ...core.errors import UserError
-from ...core.files import fingerprint, read_json_as, write_json
+from ...core.files import fingerprint, read_json_as, write_json, write_text
 from ...core.hardware import is_modern_gpu, pick_device
 from ...core.pretrained import limiting_templates, locate, pretrained, quietly
 from ...core.samplers import length_buckets
@@ -279,6 +281,18 @@ class TextEncoder:
         longest = max(map(len, stored.values())) // width
         return look_up
 
+# %% ../../../nbs/lib/families/flow/text_encoder.ipynb #known-words
+def words_of(captions: Sequence[str]) -> list[str]:
+    """Each word once, the commonest first."""
+    counts = Counter(word for text in captions for word in re.findall(r"\w+", text.casefold()))
+    return [word for word, _ in counts.most_common()]
+
+
+def known_words(folder: Path) -> list[str]:
+    """Those that a model was trained on, if its folder lists them."""
+    file = folder / "words.txt"
+    return file.read_text("utf-8", "replace").split() if file.is_file() else []
+
 # %% ../../../nbs/lib/families/flow/text_encoder.ipynb #67fcdec7
 def _measure_statistics(folder: Path, captions: Sequence[str], device: torch.device) -> None:
     """Store each channel's mean and spread: one row for pooled tokens, and one for the others."""
@@ -317,6 +331,9 @@ def prepare_text(config: FlowConfig, captions: Sequence[str], folder: Path) -> i
     standardize = switch("standardize", config.standardize_text)
     settings = Conditioning(name, width, config.max_text_tokens, mask, standardize, layers)
     write_json(folder / "conditioning.json", asdict(settings))
+    inherited = known_words(config.trained_base) if config.trained_base else []
+    if (inherited or not config.trained_base) and len(captions) <= 100_000:
+        write_text(folder / "words.txt", "\n".join(words_of([*captions, *inherited])))
     if standardize and (statistics := config.base_part(_STATISTICS)):
         shutil.copy(statistics, folder)
     elif standardize:
