@@ -85,7 +85,7 @@ _HOMES = {
     "core.trainer": "fit",
     "families.flow.batches": "ResolutionSampler",
     "families.flow.matching": "euler_path guided velocity_pair",
-    "families.gpt.model": "HeadLoss",
+    "families.gpt.shortcuts": "HeadLoss",
     "models.sampling": "Sampling",
     "recipes.chat": "ChatRecipe",
     "recipes.flow": "FlowRecipe",

@@ -19,6 +19,7 @@ from trainlib.core.reporting import read_log
 from trainlib.core.state import Training
 from trainlib.core.trainer import update
 from trainlib.families.chat.causal import suit_experts
+from trainlib.families.gpt.model import MixtureOfExperts
 from trainlib.models import experts
 from trainlib.recipes.gpt import GPTConfig, GPTRecipe
 
@@ -125,7 +126,7 @@ def never_waiting():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_experts_never_wait_on_this_card_and_agree_with_the_cpu(dtype):
-    layer, x = experts.MixtureOfExperts(64, 64, 16, 2), torch.randn(300, 64)
+    layer, x = MixtureOfExperts(64, 64, 16, 2), torch.randn(300, 64)
     given = x, torch.rand(300, 16).topk(2).indices, layer.gate_up, layer.down
     expected = experts.run_experts(*given)
     given = [t.to("cuda", dtype if t.is_floating_point() else None) for t in given]
@@ -140,7 +141,7 @@ def test_experts_never_wait_on_this_card_and_agree_with_the_cpu(dtype):
 def test_experts_compile_into_one_graph_on_this_card(dtype):
     if not is_modern_gpu(torch.device("cuda")):
         pytest.skip("compiling needs Ampere or later")
-    layer, x = experts.MixtureOfExperts(64, 64, 16, 2).cuda(), torch.randn(2, 64, 64).cuda()
+    layer, x = MixtureOfExperts(64, 64, 16, 2).cuda(), torch.randn(2, 64, 64).cuda()
     with torch.autocast("cuda", dtype):
         plain, compiled = layer(x)[0], torch.compile(layer, fullgraph=True)(x)[0]
     assert (compiled - plain).norm() < 0.05 * plain.norm()

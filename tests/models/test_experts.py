@@ -2,7 +2,8 @@
 
 import torch
 
-from trainlib.models.experts import MixtureOfExperts, _all_then_pick, _grouped
+from trainlib.families.gpt.model import MixtureOfExperts
+from trainlib.models.experts import _all_then_pick, _grouped
 
 
 def test_grouped_experts_have_the_plain_gradients_even_with_an_idle_expert():

@@ -10,6 +10,7 @@ from cards import A100, B200, CPU, CUDA, H100, RTX_4090, RTX_5090, T4, base_of, 
 from trainlib.families.chat import causal
 from trainlib.families.chat.causal import suit_experts
 from trainlib.families.chat.dora import AdapterSettings, add_adapters
+from trainlib.families.gpt.model import MixtureOfExperts
 from trainlib.models import experts
 
 
@@ -30,7 +31,7 @@ def test_the_grouped_product_is_used_only_where_it_has_a_kernel(monkeypatch, cap
 )
 def test_blocks_give_the_plain_outputs_and_gradients_however_tokens_are_routed(tokens, routing):
     torch.manual_seed(0)
-    layer = experts.MixtureOfExperts(12, 6, 8, 2).double()
+    layer = MixtureOfExperts(12, 6, 8, 2).double()
     x = torch.randn(tokens, 12, dtype=torch.float64, requires_grad=True)
     chosen = torch.rand(tokens, 8).topk(2).indices
     if routing != "random":
@@ -46,7 +47,7 @@ def test_blocks_give_the_plain_outputs_and_gradients_however_tokens_are_routed(t
 
 def test_blocks_ask_for_no_value_and_keep_far_less_than_running_every_expert():
     """A tensor on the meta device has no values, so any wait for one would fail."""
-    layer = experts.MixtureOfExperts(64, 128, 32, 2).to("meta")
+    layer = MixtureOfExperts(64, 128, 32, 2).to("meta")
     x, chosen = torch.empty(4096, 64, device="meta"), torch.zeros(4096, 2).long().to("meta")
 
     def kept_by(run):
@@ -67,7 +68,7 @@ def test_blocks_ask_for_no_value_and_keep_far_less_than_running_every_expert():
 
 
 def test_blocks_compile_into_one_graph():
-    layer, x = experts.MixtureOfExperts(16, 8, 8, 2), torch.randn(9, 16)
+    layer, x = MixtureOfExperts(16, 8, 8, 2), torch.randn(9, 16)
     given = x, torch.rand(9, 8).topk(2).indices, layer.gate_up, layer.down
     compiled = torch.compile(experts._in_blocks, backend="aot_eager", fullgraph=True)
     found = [

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from .attention import RMSNorm, Rotation, SelfAttention
-from .experts import FeedForward, MixtureOfExperts, Routing, swiglu
+from .experts import FeedForward, swiglu
 
 # %% ../../nbs/lib/models/cpu_block.ipynb #b37db1d2
 class _Normalised(torch.autograd.Function):
@@ -101,17 +101,15 @@ class _Experts(torch.autograd.Function):
         return for_x, for_shares, None, for_gate_up, for_down
 
 
-def _feed_forward(
-    layer: FeedForward | MixtureOfExperts, x: Tensor, gain: Tensor
-) -> tuple[Tensor, Routing | None]:
+def _feed_forward(layer: Any, x: Tensor, gain: Tensor, route: Any) -> tuple[Tensor, Any]:
     if isinstance(layer, FeedForward):
         return layer.down(swiglu(F.linear(x, layer.gate_up.weight * gain))), None
-    shares, chosen, routing = layer.route(x, layer.router * gain)
-    mixed = _Experts.apply(x.flatten(0, 1), shares, chosen, layer.gate_up * gain, layer.down)
-    return mixed.view_as(x), routing
+    gates, routing = route(x, layer.router * gain, layer.top_k)
+    by_token = (part.flatten(0, 1) for part in (x, gates, routing.chosen))
+    return _Experts.apply(*by_token, layer.gate_up * gain, layer.down).view_as(x), routing
 
 # %% ../../nbs/lib/models/cpu_block.ipynb #0536ba53
-_STOCK = (RMSNorm, SelfAttention, FeedForward, MixtureOfExperts, nn.Linear, nn.Dropout)
+_STOCK = (RMSNorm, SelfAttention, FeedForward, nn.Linear, nn.Dropout)
 
 
 def suits(block: nn.Module, x: Tensor, *also_stock: type) -> bool:
@@ -137,12 +135,13 @@ def run_block(
     turn: Rotation,
     mask: Tensor | None,
     cross: Callable[[Tensor], Tensor] | None = None,
-) -> tuple[Tensor, Routing | None]:
-    """`cross` is a decoder's cross-attention, which comes between the other two layers."""
+    route: object = None,
+) -> tuple[Tensor, Any]:
+    """`cross` is a decoder's cross-attention, and `route` is lesson 02's, for a mixture."""
     x = x + block.dropout(
         _attend(block.attention, _Normalised.apply(x), block.attention_norm.weight, turn, mask)
     )
     if cross:
         x = x + block.dropout(cross(_Normalised.apply(x) * block.cross_norm.weight))
-    change, routing = _feed_forward(block.mlp, _Normalised.apply(x), block.mlp_norm.weight)
+    change, routing = _feed_forward(block.mlp, _Normalised.apply(x), block.mlp_norm.weight, route)
     return x + block.dropout(change), routing

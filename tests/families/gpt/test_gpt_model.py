@@ -1,5 +1,7 @@
 """The GPT, its balance loss, its generation and its form in transformers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -8,12 +10,19 @@ from trainlib.core.config import TrainConfig
 from trainlib.core.errors import UserError
 from trainlib.core.optimizers import Updater
 from trainlib.data.tokenizers import train_tokenizer
-from trainlib.families.gpt.model import GPT, GPTShape, balance, revive, stepper
+from trainlib.families.gpt import shortcuts
+from trainlib.families.gpt.model import (
+    GPT,
+    GPTShape,
+    MixtureOfExperts,
+    Routing,
+    balance,
+    next_token_loss,
+)
 from trainlib.families.gpt.qwen import load_into, save_gpt, shape_of
 from trainlib.models.attention import KVCache
-from trainlib.models.experts import MixtureOfExperts, Routing
 from trainlib.models.sampling import Chooser, Sampling, in_step
-from trainlib.recipes.gpt import GPTRecipe
+from trainlib.recipes.gpt import GPTRecipe, revive
 
 
 def gpt(experts=4, layers=2, hidden=24):
@@ -48,6 +57,31 @@ def test_the_export_gives_equal_logits_in_transformers(tmp_path, experts, name):
         load_into(gpt(experts, layers=3), tmp_path)
     with pytest.raises(UserError, match=r"wrong shape.*mlp"):
         load_into(gpt(experts, hidden=16), tmp_path)
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_the_recipes_shortcuts_give_the_lessons_loss_and_gradients(gpt_run, packing):
+    recipe = GPTRecipe.load(gpt_run, device="cpu")
+    recipe.config = recipe.config.replace(packing=packing)
+    ids = torch.randint(300, (3, 17), generator=torch.Generator().manual_seed(0))
+    ids[:, 6] = recipe.tokenizer.eos_token_id
+    batch = {"inputs": ids[:, :-1], "labels": ids[:, 1:], "weight": torch.tensor([1.0, 1.0, 0.0])}
+    assert recipe.takes_shortcuts
+    found = []
+    for recipe.takes_shortcuts in (True, False):
+        loss = recipe.loss(batch)
+        gradients = torch.autograd.grad(loss.total + loss.penalty, list(recipe.model.parameters()))
+        found.append([loss.total, loss.penalty, *gradients])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
+
+
+def test_the_shortcuts_were_written_for_this_code():
+    """After a change, hold the CPU block, the sliced loss and the Qwen3 export to the new code.
+
+    Then put the numbers that this test shows into nbs/lib/families/gpt/shortcuts.ipynb.
+    """
+    found = shortcuts.network_checksum(), shortcuts.checksum(next_token_loss)
+    assert found == (shortcuts.USUAL_NETWORK, shortcuts.USUAL_LOSS)
 
 
 def test_no_tensor_is_left_on_the_cpu():
@@ -87,7 +121,9 @@ def test_an_expert_with_probability_but_no_tokens_is_revived():
 def continue_ids(model, prompt, count, how, stop=None, vocab_size=None):
     choose = Chooser(how, [3], vocab_size)
     choose.start([0])
-    return in_step(stepper(model), {0: prompt}, count, choose, stop)[0]
+    return in_step(
+        GPTRecipe.stepper(SimpleNamespace(model=model)), {0: prompt}, count, choose, stop
+    )[0]
 
 
 def test_generation_goes_past_the_trained_length_and_repeats_with_a_seed():

@@ -48,7 +48,7 @@ def _views(model: GPT) -> dict[str, Tensor]:
         if name.startswith("blocks."):
             _, number, name = name.split(".", 2)
             prefix = f"model.layers.{number}."
-        theirs = [prefix + part for part in _NAMES[name].split()]
+        theirs = [prefix + part for part in _NAMES.get(name, name).split()]
         views |= zip(theirs, weight.detach().chunk(len(theirs)), strict=True)
     return views
 
