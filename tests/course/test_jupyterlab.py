@@ -79,6 +79,7 @@ def copy_lesson(target, parameters):
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = []
+            cell.execution_count = None
         if "parameters" in cell.metadata.get("tags", []):
             cell.source += "".join(f"\n{name} = {value!r}" for name, value in parameters.items())
     nbformat.write(notebook, target)
@@ -139,6 +140,6 @@ def test_lesson_01_runs_whole_with_no_warning(page, lab, tmp_path):
         cells = [cell for cell in nbformat.read(file, 4).cells if cell.cell_type == "code"]
         outputs = [output for cell in cells for output in cell.outputs]
         assert [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"] == []
-        return cells[-1].outputs and outputs
+        return cells[-1].execution_count and outputs
 
-    assert until("the last cell", finished, 600)[-1].text.endswith("Correct.\n")
+    assert until("the last cell", finished, 600)[-1].text.startswith("Not answered yet")

@@ -110,6 +110,32 @@ def test_stored_outputs_are_clean_and_links_lead_somewhere():
             assert (path.parent / link).exists(), (path, link)
 
 
+def markdown_of(path):
+    if path.suffix == ".md":
+        return path.read_text("utf-8")
+    return "\n".join(c.source for c in nbformat.read(path, 4).cells if c.cell_type == "markdown")
+
+
+def test_links_to_sections_use_the_anchors_of_jupyterlab_and_the_map_links_every_page():
+    pages = list(ROOT.glob("docs/*.md"))
+    for path in [ROOT / "README.md", *pages, *NOTEBOOKS]:
+        for target, anchor in re.findall(r"\]\(([^:)#]*)#([^)]+)\)", markdown_of(path)):
+            text = markdown_of(path.parent / target if target else path).replace("`", "")
+            headings = re.findall(r"(?m)^#+ (.*)", text)
+            assert anchor in [heading.replace(" ", "-") for heading in headings], path
+    the_map = markdown_of(ROOT / "nbs/index.ipynb")
+    assert [page.name for page in pages if f"(../docs/{page.name})" not in the_map] == []
+
+
+def test_stored_sounds_are_linked_files_which_play_in_an_untrusted_notebook():
+    linked = set()
+    for path in NOTEBOOKS:
+        text = path.read_text("utf-8")
+        assert "data:audio" not in text, path
+        linked |= {path.parent / link for link in re.findall(r'<audio controls src=\\"(.+?)\\"', text)}
+    assert len(linked) > 10 and linked == set(ROOT.glob("nbs/lib/sounds/*"))
+
+
 @pytest.mark.parametrize(
     ("keep_tag", "name", "message"),
     [(True, "total_step", "Did you mean total_steps"), (False, "lr", "tagged `parameters`")],
