@@ -50,7 +50,7 @@ if TYPE_CHECKING:
         guided as guided,
         velocity_pair as velocity_pair,
     )
-    from trainlib.families.gpt.model import HeadLoss as HeadLoss
+    from trainlib.families.gpt.shortcuts import HeadLoss as HeadLoss
     from trainlib.models.sampling import Sampling as Sampling
     from trainlib.recipes.base import Recipe as Recipe
     from trainlib.recipes.chat import ChatRecipe as ChatRecipe

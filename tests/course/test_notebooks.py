@@ -132,7 +132,9 @@ def test_stored_sounds_are_linked_files_which_play_in_an_untrusted_notebook():
     for path in NOTEBOOKS:
         text = path.read_text("utf-8")
         assert "data:audio" not in text, path
-        linked |= {path.parent / link for link in re.findall(r'<audio controls src=\\"(.+?)\\"', text)}
+        linked |= {
+            path.parent / link for link in re.findall(r'<audio controls src=\\"(.+?)\\"', text)
+        }
     assert len(linked) > 10 and linked == set(ROOT.glob("nbs/lib/sounds/*"))
 
 
