@@ -48,14 +48,15 @@ def _attend(
     def by_head(vectors: Tensor) -> Tensor:
         return vectors.view(*x.shape[:2], heads, -1)
 
-    def turned(weight: Tensor, norm: RMSNorm) -> Tensor:
+    def turned(weight: Tensor, gains: Tensor) -> Tensor:
         paired = weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
         vectors = _Normalised.apply(by_head(F.linear(x, paired))).flatten(2)
-        vectors = vectors * norm.weight.view(2, -1).T.flatten().repeat(heads)
+        vectors = vectors * gains.view(2, -1).T.flatten().repeat(heads)
         return torch.view_as_real(torch.view_as_complex(vectors.unflatten(-1, (-1, 2))) * angles)
 
     v = F.linear(x, for_v)
-    parts = turned(for_q, layer.q_norm), turned(for_k, layer.k_norm), v
+    assert isinstance(layer.q_norm, RMSNorm) and isinstance(layer.k_norm, RMSNorm)
+    parts = turned(for_q, layer.q_norm.weight), turned(for_k, layer.k_norm.weight), v
     q, k, v = (by_head(part).transpose(1, 2) for part in parts)
     mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
     return layer.out(mixed.transpose(1, 2).flatten(2))

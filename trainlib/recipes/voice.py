@@ -256,7 +256,9 @@ def _edited_cells() -> Iterator[str]:
     """The notebook cells whose definitions have replaced those of `acoustic_model`."""
     for name in acoustic_model.__all__:
         part = getattr(acoustic_model, name)
-        function = inspect.unwrap(part.__init__ if isinstance(part, type) else part)
+        function = inspect.unwrap(
+            vars(part).get("__init__", object) if isinstance(part, type) else part
+        )
         if function.__module__ == "__main__":
             yield "".join(inspect.findsource(function)[0])
 
