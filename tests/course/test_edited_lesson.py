@@ -134,7 +134,7 @@ def test_revival_spares_a_shared_expert_and_a_dense_first_block(tmp_path, play, 
     settings = {
         "revive_every": 2,
         "revive_below": 0.9,
-        "n_experts": 16,
+        "n_experts": 64,
         "save_every": 1,
         "lr": 1e-6,
     }

@@ -97,7 +97,6 @@ def edit(monkeypatch):
         if name.startswith("trainlib."):
             for key in vars(module).keys() & set(tuning.__all__):
                 monkeypatch.setattr(module, key, vars(module)[key])
-    monkeypatch.setattr(tuning.DoRA, "__bases__", tuning.DoRA.__bases__)
     cells = nbformat.read(ROOT / "nbs/03_dora_chat.ipynb", 4).cells
     sources = [cell.source for cell in cells if "#| export\n" in cell.source]
 
