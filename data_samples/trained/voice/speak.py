@@ -151,13 +151,13 @@ def _filters() -> Tensor:
 
 
 def _stft(wave: Tensor, span: int = _WINDOW) -> Tensor:
-    """(frequencies, moments), from windows of `span` samples."""
+    """(frequencies, frames), from windows of `span` samples."""
     window = torch.hann_window(span)
     return wave.stft(_FFT, MEL_HOP, span, window, pad_mode="constant", return_complex=True)
 
 
 def log_mel(wave: Tensor) -> Tensor:
-    """Samples at 16 kHz to (moments, 80 bands), with 100 moments a second."""
+    """Samples at 16 kHz to (frames, 80 bands), with 100 frames a second."""
     whole = F.pad(wave, (0, -len(wave) % MEL_HOP))
     return (_filters() @ _stft(whole)[:, :-1].abs() + _FLOOR).log().T
 
@@ -793,6 +793,189 @@ def _are_phonemes(parts: Sequence[str]) -> bool:
     return all(re.sub("(?<=[AEIOU].)[012]$", "", part) in PHONEMES for part in parts)
 
 
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor, nn
+
+
+def chain_of(tokens: Tensor) -> Tensor:
+    """Tokens (L, 3) to the numbers of their states, in order: (3L,)."""
+    return (3 * tokens[:, :1] + torch.arange(3)).flatten()
+
+
+def gaussian_scores(features: Tensor, means: Tensor, variances: Tensor) -> Tensor:
+    """Frames' features (T, F) and states' Gaussians (S, F) to log-likelihoods (T, S)."""
+    precision = 1 / variances
+    fixed = (means.square() * precision + variances.log()).sum(1)
+    cross = features @ (means * precision).T
+    return cross - (features.square() @ precision.T + fixed) / 2
+
+def viterbi(scores: Tensor, sources: NDArray[np.int64], costs: ArrayLike = 0.0) -> Tensor:
+    """The best path (T,) through scores (T, S). `sources` and `costs` are (moves, S)."""
+    rows = scores.numpy()  # NumPy is quicker than torch on many tiny steps
+    best = np.full(scores.size(1), -np.inf)  # Q at the present frame
+    best[0] = rows[0, 0]
+    totals = []  # for each later frame, the total of each move into each state
+    for row in rows[1:]:
+        totals.append(best[sources] - costs)
+        best = totals[-1].max(0) + row
+    path = [len(best) - 1]
+    for moves in reversed(totals):
+        state = path[-1]
+        path.append(sources[moves[:, state].argmax(), state])
+    return torch.tensor(path[::-1])
+
+def fit_gaussians(
+    features: Tensor, states: Tensor, prior_means: Tensor, prior_variances: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Frames' features (N, F) and their states (N,) to each state's means and variances (S, F)."""
+    counts = 10 + states.bincount(minlength=len(prior_means))[:, None]
+    means = (10 * prior_means).index_add(0, states, features) / counts
+    squares = (features - means[states]).square()
+    variances = (10 * prior_variances).index_add(0, states, squares) / counts
+    return means, variances.maximum(0.05 * squares.mean(0))
+
+class ConvBlock(nn.Module):
+    """A residual convolution along x (batch, length, width), whose `mask` is False on padding."""
+
+    def __init__(self, width: int, kernel: int, dropout: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(dropout)
+        self.conv = nn.Conv1d(width, width, kernel, padding="same")
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        mixed = self.conv((self.norm(x) * mask[..., None]).mT).mT  # Conv1d wants the length last
+        return x + self.dropout(F.gelu(mixed.contiguous()))  # GELU is far slower on a transpose
+
+def true_prosody(frames: Tensor, lengths: Tensor) -> Tensor:
+    """Frames (batch, T, 82) and the tokens' lengths (batch, L) to targets (batch, L, 3)."""
+    values = torch.stack([frames[..., PITCH], frames[..., :PITCH].mean(-1)], -1)
+    running = F.pad(values.cumsum(1), (0, 0, 1, 0))  # begins with a row of zeros
+    borders = F.pad(lengths.cumsum(1), (1, 0))[..., None].expand(-1, -1, 2)
+    sums = running.gather(1, borders).diff(dim=1)
+    lengths = lengths.clamp_min(1)[..., None]  # a padding token has no frames
+    return torch.cat([(lengths / 8).log(), sums / lengths], -1)
+
+def regulate_length(x: Tensor, durations: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """Vectors (batch, S, D) and durations (batch, S) to (batch, length, D), and the progress."""
+    ends = durations.cumsum(1)
+    times = torch.arange(length, device=x.device).repeat(len(x), 1)
+    state = torch.searchsorted(ends, times, right=True).clamp_max(ends.size(1) - 1)
+    left = ends.gather(1, state) - times - 0.5  # from the frame's middle to its state's end
+    progress = 1 - left / durations.gather(1, state).clamp_min(1)
+    return x.gather(1, state[..., None].expand(-1, -1, x.size(2))), progress
+
+class VoiceModel(nn.Module):
+    """Tokens (batch, L, 3), padded with -1, to standardised frames (batch, T, 82)."""
+
+    def __init__(
+        self,
+        symbols: int,
+        speakers: int,
+        embed_dim: int,
+        encoder_layers: int,
+        decoder_layers: int,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+
+        def stack(layers: int, kernel: int) -> nn.ModuleList:
+            return nn.ModuleList(ConvBlock(embed_dim, kernel, dropout) for _ in range(layers))
+
+        self.symbol = nn.Embedding(symbols, embed_dim)
+        self.speaker = nn.Embedding(speakers, embed_dim)
+        self.stress = nn.Embedding(STRESSES, embed_dim)
+        self.edge = nn.Embedding(EDGES, embed_dim)
+        self.encoder = stack(encoder_layers, 3)
+        self.predictor = stack(2, 3)
+        self.decoder = stack(decoder_layers, 5)
+        self.place = nn.Linear(2, embed_dim)
+        self.prosody_head = nn.Linear(embed_dim, 6)
+        self.prosody = nn.Linear(3, embed_dim)
+        self.progress = nn.Linear(4, embed_dim)
+        self.split = nn.Linear(embed_dim, 3 * embed_dim)
+        self.pair = nn.Linear(2 * embed_dim, embed_dim)
+        self.head = nn.Linear(embed_dim, 2 * FRAME)
+        for table in (self.speaker, self.stress, self.edge):
+            nn.init.normal_(table.weight, std=0.3)  # so that the symbol counts most at first
+
+    def encode(self, tokens: Tensor, speaker: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Vectors (batch, L, D), predicted prosody (batch, L, 3) and logits (batch, L, 3)."""
+        mask = tokens[..., 0] >= 0
+        symbol, stress, edge = tokens.clamp_min(0).unbind(-1)
+        x = self.symbol(symbol) + self.stress(stress) + self.edge(edge)
+        x = x + self.speaker(speaker)[:, None]
+        for block in self.encoder:
+            x = block(x, mask)
+        count = mask.cumsum(1)
+        from_ends = torch.stack([count, count[:, -1:] - count], -1)
+        y = x.detach() + self.place((-from_ends / 8).exp())
+        for block in self.predictor:
+            y = block(y, mask)
+        return x, *self.prosody_head(y).float().chunk(2, -1)
+
+    def decode(self, x: Tensor, prosody: Tensor, durations: Tensor, length: int) -> Tensor:
+        """An even `length` of frames, whose voicing is a logit. `durations` is (batch, 3L)."""
+        x = self.split(x + self.prosody(prosody)).reshape(*durations.shape, -1)  # (batch, 3L, D)
+        x, progress = regulate_length(x, durations, length)  # (batch, T, D)
+        mask = progress < 1
+        cosines = (torch.pi * progress[..., None] * torch.arange(1, 5, device=x.device)).cos()
+        x = (x + self.progress(cosines)) * mask[..., None]
+        x = self.pair(x.reshape(len(x), length // 2, -1))
+        for block in self.decoder:
+            x = block(x, mask[:, ::2])
+        return self.head(x).reshape(len(x), length, FRAME).float()
+
+def voice_loss(
+    model: VoiceModel, tokens: Tensor, speaker: Tensor, durations: Tensor, frames: Tensor
+) -> Tensor:
+    """Summed errors (batch, 4): envelope, source, durations, and the rest of the prosody."""
+    lengths = durations.sum(2)  # (batch, L)
+    prosody = true_prosody(frames, lengths)
+    x, predicted, logits = model.encode(tokens, speaker)
+    made = model.decode(x, prosody, durations.flatten(1), frames.size(1))
+
+    is_frame = torch.arange(frames.size(1), device=x.device) < lengths.sum(1, keepdim=True)
+    error = (made - frames).abs()
+    voicing = F.binary_cross_entropy_with_logits(
+        made[..., VOICED], frames[..., VOICED], reduction="none"
+    )
+    squares = (predicted - prosody).square() * (lengths > 0)[..., None]
+    shares = -(logits.log_softmax(-1) * durations).sum(-1) / lengths.clamp_min(1)
+    terms = [
+        error[..., :PITCH].mean(-1) * is_frame,
+        0.1 * (error[..., PITCH] + voicing) * is_frame,
+        squares[..., 0],
+        squares[..., 1:].mean(-1) + shares,
+    ]
+    return torch.stack([term.sum(1) for term in terms], 1)
+
+def predict_durations(prosody: Tensor, logits: Tensor, speed: float) -> Tensor:
+    """The predictor's outputs, each (batch, L, 3), to each state's frames: (batch, 3L)."""
+    lengths = (8 * prosody[..., :1].exp()).clamp(3, 50) * 1.2 / speed
+    lengths = (lengths * logits.softmax(-1)).clamp_min(min(1, 1 / speed))
+    ends = lengths.flatten(1).cumsum(1).round().long()
+    return F.pad(ends, (1, 0)).diff()
+
+@torch.no_grad()
+def generate_frames(
+    model: VoiceModel, tokens: Tensor, speaker: int, scales: Tensor, speed: float
+) -> Tensor:
+    """One phrase's tokens (L, 3) to the vocoder's frames (T, 82), on the CPU."""
+    tokens = tokens[None].to(model.head.weight.device)
+    x, prosody, logits = model.encode(tokens, tokens.new_tensor([speaker]))
+    durations = predict_durations(prosody, logits, speed)
+    total = int(durations.sum())
+    made = model.decode(x, prosody, durations, total + total % 2)[0, :total].cpu()
+    mean, deviation = scales  # of this speaker
+    frames = mean + deviation * made
+    frames[:, VOICED] = (2 * made[:, VOICED]).sigmoid()
+    return frames
+
+
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -804,128 +987,7 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from torch import Tensor, nn
-
-
-@dataclass(frozen=True)
-class VoiceShape:
-    """The sizes of a `VoiceModel`."""
-
-    symbols: int
-    speakers: int
-    embed_dim: int
-    encoder_layers: int
-    decoder_layers: int
-
-
-class ConvBlock(nn.Module):
-    """A residual convolution along a sequence, which padding does not reach."""
-
-    def __init__(self, width: int, kernel: int, dropout: float) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(width)
-        self.dropout = nn.Dropout(dropout)
-        self.conv = nn.Conv1d(width, width, kernel, padding="same")
-
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        mixed = self.conv((self.norm(x) * mask[..., None]).mT).mT
-        return x + self.dropout(F.gelu(mixed.contiguous()))  # strided, it is far slower
-
-class VoiceModel(nn.Module):
-    """Tokens (batch, tokens, 3), padded with -1, to standardised frames."""
-
-    def __init__(self, shape: VoiceShape, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.shape = shape
-        width = shape.embed_dim
-
-        def stack(layers: int, kernel: int) -> nn.ModuleList:
-            return nn.ModuleList(ConvBlock(width, kernel, dropout) for _ in range(layers))
-
-        self.symbol = nn.Embedding(shape.symbols, width)
-        self.speaker = nn.Embedding(shape.speakers, width)
-        self.stress = nn.Embedding(STRESSES, width)
-        self.edge = nn.Embedding(EDGES, width)
-        self.encoder = stack(shape.encoder_layers, 3)
-        self.predictor = stack(2, 3)
-        self.decoder = stack(shape.decoder_layers, 5)
-        self.place = nn.Linear(2, width)
-        self.prosody_head = nn.Linear(width, 6)
-        self.prosody = nn.Linear(3, width)
-        self.progress = nn.Linear(4, width)
-        self.split = nn.Linear(width, 3 * width)
-        self.pair = nn.Linear(2 * width, width)
-        self.head = nn.Linear(width, 2 * FRAME)
-        for table in (self.speaker, self.stress, self.edge):
-            nn.init.normal_(table.weight, std=0.3)
-
-    def encode(self, tokens: Tensor, speaker: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each token's vector, its predicted prosody, and logits for its states' shares."""
-        mask = tokens[..., 0] >= 0
-        symbol, stress, edge = tokens.clamp_min(0).unbind(-1)
-        x = self.symbol(symbol) + self.stress(stress) + self.edge(edge)
-        x = x + self.speaker(speaker)[:, None]
-        for block in self.encoder:
-            x = block(x, mask)
-        before = mask.cumsum(1)
-        from_ends = torch.stack([before, before[:, -1:] - before], -1)
-        y = x.detach() + self.place((-from_ends / 8).exp())
-        for block in self.predictor:
-            y = block(y, mask)
-        return x, *self.prosody_head(y).float().chunk(2, -1)
-
-    def decode(self, x: Tensor, prosody: Tensor, durations: Tensor, frames: int) -> Tensor:
-        """An even number of frames, with a logit for voicing. It works on two at a time."""
-        durations = durations.flatten(1)
-        ends = durations.cumsum(1)
-        times = torch.arange(frames, device=x.device).repeat(len(x), 1)
-        mask = times < ends[:, -1:]
-        # Each frame's state, and how far through that state it is, from 0 to 1.
-        owner = torch.searchsorted(ends, times, right=True).clamp_max(ends.size(1) - 1)
-        through = 1 - (ends.gather(1, owner) - times - 0.5) / durations.gather(1, owner).clamp_min(
-            1
-        )
-        x = self.split(x + self.prosody(prosody)).reshape(*durations.shape, -1)
-        x = x.gather(1, owner[..., None].expand(-1, -1, x.size(2)))
-        waves = (torch.pi * through[..., None] * torch.arange(1, 5, device=x.device)).cos()
-        x = (x + self.progress(waves)) * mask[..., None]
-        x = self.pair(x.reshape(len(x), frames // 2, -1))
-        for block in self.decoder:
-            x = block(x, mask[:, ::2])
-        return self.head(x).reshape(len(x), frames, FRAME)
-
-    def forward(self, tokens: Tensor, speaker: Tensor, durations: Tensor, frames: Tensor) -> Tensor:
-        """Summed errors (batch, 4): envelope, melody, durations, and the rest of the prosody."""
-        x, predicted, logits = self.encode(tokens, speaker)
-        totals = durations.sum(2)
-        length = frames.size(1)
-        prosody = _true_prosody(frames, totals)
-        made = self.decode(x, prosody, durations, length).float()
-        is_frame = torch.arange(length, device=x.device) < totals.sum(1, keepdim=True)
-        error = (made - frames).abs()
-        voicing = F.binary_cross_entropy_with_logits(
-            made[..., VOICED], frames[..., VOICED], reduction="none"
-        )
-        squares = (predicted - prosody).square() * (totals > 0)[..., None]
-        shares = -(logits.log_softmax(-1) * durations).sum(-1) / totals.clamp_min(1)
-        parts = [
-            error[..., :PITCH].mean(-1) * is_frame,
-            0.1 * (error[..., PITCH] + voicing) * is_frame,
-            squares[..., 0],
-            squares[..., 1:].mean(-1) + shares,
-        ]
-        return torch.stack([part.sum(1) for part in parts], 1)
-
-
-def _true_prosody(frames: Tensor, durations: Tensor) -> Tensor:
-    """Each token's log duration over 80 ms, mean pitch and mean energy: (batch, tokens, 3)."""
-    values = torch.stack([frames[..., PITCH], frames[..., :PITCH].mean(-1)], -1)
-    ends = F.pad(durations.cumsum(1), (1, 0))[..., None].expand(-1, -1, 2)
-    sums = F.pad(values.cumsum(1), (0, 0, 1, 0)).gather(1, ends).diff(dim=1)
-    lengths = durations.clamp_min(1)[..., None]
-    return torch.cat([(lengths / 8).log(), sums / lengths], -1)
-
-_STRETCH = 1.2
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -944,7 +1006,7 @@ class Voice:
         record = json.loads((folder / "voice.json").read_text("utf-8"))
         lexicon = Lexicon(folder / "cmudict.txt.xz") if record["language"] == "en" else None
         return cls(
-            VoiceModel(VoiceShape(**record["shape"]), dropout),
+            VoiceModel(**record["shape"], dropout=dropout),
             Pronouncer(record["symbols"], lexicon, record["pronunciations"], record["stand_ins"]),
             record["speakers"],
             load_file(folder / "scales.safetensors")["scales"],
@@ -957,21 +1019,6 @@ class Voice:
         voice.model.load_state_dict(load_file(folder / "model.safetensors"))
         voice.model.to(device).eval()
         return voice
-
-    @torch.no_grad()
-    def _frames(self, tokens: Tensor, speaker: int, speed: float) -> Tensor:
-        """The vocoder's frames for one phrase."""
-        tokens = tokens[None].to(self.model.head.weight.device)
-        x, prosody, logits = self.model.encode(tokens, tokens.new_tensor([speaker]))
-        lengths = (8 * prosody[..., :1].exp()).clamp(3, 50) * _STRETCH / speed
-        lengths = (lengths * logits.softmax(-1)).clamp_min(min(1, 1 / speed)).flatten(1)
-        durations = F.pad(lengths.cumsum(1).round().long(), (1, 0)).diff()
-        total = int(durations.sum())
-        made = self.model.decode(x, prosody, durations, total + total % 2)[0, :total].float().cpu()
-        mean, deviation = self.scales[speaker]
-        frames = mean + deviation * made
-        frames[:, VOICED] = (2 * made[:, VOICED]).sigmoid()
-        return frames
 
     def stream(
         self,
@@ -997,10 +1044,11 @@ class Voice:
             raise UserError(f"{cause}. Give a prompt with words in the voice's language.")
         if missing := pronouncer.unknown(every):
             notice(f"Leaving out {missing!r}, which this voice cannot say. Write it in words.")
+        number = self.speakers.index(speaker)
         gap = 0.0
         for words, pause in found:
             if len(tokens := pronouncer.tokens(words)) > 2:
-                frames = self._frames(tokens, self.speakers.index(speaker), speed)
+                frames = generate_frames(self.model, tokens, number, self.scales[number], speed)
                 frames[:, PITCH] += pitch * math.log(2) / 12
                 wave = synthesise(frames, seed)
                 wave *= 0.95 / wave.abs().max().clamp_min(0.95)
