@@ -20,6 +20,8 @@ CACHE = TemporaryDirectory(ignore_cleanup_errors=True)  # for lessons and tests;
 FAMILIES = {  # its folder in families/, its recipe and its lesson
     "gpt": ("gpt", "gpt", "02"),
     "chat": ("chat", "chat", "03"),
+    "dpo": ("chat", "dpo", "03b"),
+    "grpo": ("chat", "grpo", "03c"),
     "scripted": ("scripted", "scripted", "04"),
     "seq2seq": ("seq2seq", "seq2seq", "05"),
     "speech": ("speech", "tts", "06"),

@@ -54,8 +54,10 @@ if TYPE_CHECKING:
     from trainlib.models.sampling import Sampling as Sampling
     from trainlib.recipes.base import Recipe as Recipe
     from trainlib.recipes.chat import ChatRecipe as ChatRecipe
+    from trainlib.recipes.dpo import DPORecipe as DPORecipe
     from trainlib.recipes.flow import FlowRecipe as FlowRecipe
     from trainlib.recipes.gpt import GPTRecipe as GPTRecipe
+    from trainlib.recipes.grpo import GRPORecipe as GRPORecipe
     from trainlib.recipes.scripted import ScriptedRecipe as ScriptedRecipe
     from trainlib.recipes.seq2seq import Seq2SeqRecipe as Seq2SeqRecipe
     from trainlib.recipes.tts import TTSRecipe as TTSRecipe
@@ -88,8 +90,10 @@ _HOMES = {
     "families.gpt.shortcuts": "HeadLoss",
     "models.sampling": "Sampling",
     "recipes.chat": "ChatRecipe",
+    "recipes.dpo": "DPORecipe",
     "recipes.flow": "FlowRecipe",
     "recipes.gpt": "GPTRecipe",
+    "recipes.grpo": "GRPORecipe",
     "recipes.scripted": "ScriptedRecipe",
     "recipes.seq2seq": "Seq2SeqRecipe",
     "recipes.tts": "TTSRecipe",

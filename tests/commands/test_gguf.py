@@ -292,3 +292,11 @@ def test_transformers_4_57_gives_the_same_logits(tmp_path, play, trained):
     for export in exports:
         old, new = (torch.load(export / f"logits{version}.pt") for version in ("4.57", "5"))
         assert torch.allclose(old, new, atol=1e-3), export
+
+
+@pytest.mark.parametrize("name", ["dpo", "grpo"])
+def test_a_run_on_preferences_or_rewards_gives_a_gguf_file(tmp_path, name):
+    small.train(name, tmp_path / "run", data_path=small.data_for(name, tmp_path))
+    reader = gguf.GGUFReader(trainlib.export(tmp_path / "run", gguf=tmp_path / "a.gguf"))
+    weights = load_file(tmp_path / "run/export/model.safetensors")
+    assert len(reader.tensors) == len(weights) and "tokenizer.chat_template" in reader.fields

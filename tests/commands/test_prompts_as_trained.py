@@ -9,7 +9,8 @@ from tables import as_bytes
 
 import trainlib
 from trainlib.core.errors import UserError
-from trainlib.recipes.chat import ChatRecipe, Replier
+from trainlib.recipes.chat import ChatRecipe
+from trainlib.recipes.tuning import Replier
 
 ALPACA = {"instruction": "Add.", "input": "2", "context": "3", "system": "Be kind."}
 ALPACA |= {"history": [["Hi", "Yo"]], "output": "5", "text": "Add. 2 3 5"}

@@ -21,7 +21,7 @@ from trainlib.core.reporting import read_log
 from trainlib.lessons import assigned_names, read_parameters
 from trainlib.recipes.catalog import find_recipe
 
-LESSONS = sorted([*ROOT.glob("nbs/0[1-7]_*.ipynb"), *ROOT.glob("nbs/06b_*.ipynb")])
+LESSONS = sorted([*ROOT.glob("nbs/0[1-7]_*.ipynb"), *ROOT.glob("nbs/0[2-7][bc]_*.ipynb")])
 NOTEBOOKS = [path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts]
 
 
@@ -36,7 +36,7 @@ def code_cells(notebook):
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
 def test_the_settings_cell_has_every_field_and_starts_with_the_usual_values(path):
     text = path.read_text("utf-8")
-    recipes = re.findall(r"from trainlib\.recipes\.(\w+) import", text)
+    recipes = re.findall(r"from trainlib\.recipes\.(\w+) import \w+Config", text)
     config = find_recipe(recipes[-1]).config_class if recipes else Presets
     [cell] = tagged(nbformat.read(path, 4), "parameters")
     ours = ["teach", *["use_trained"] * (path.stem[:3] in ("02_", "06b"))]

@@ -8,7 +8,7 @@ import sys
 import pytest
 from places import SUPPORT
 from processes import TORCHRUN
-from small import out_for
+from small import VARIETY, out_for
 from toy import At, files_limited_to
 
 import trainlib
@@ -30,6 +30,8 @@ def settings(name, run, **changes):
     fixed |= {"eval_every": STEPS, "preview_every": 0}
     if name == "gpt":  # tokenizing all of the plays takes seconds, and lesson 02 does that
         fixed |= {"data_path": sample_path("plays/king_lear.txt"), "val_share": 0.05}
+    if name == "grpo":  # a random model never ends on the right number
+        fixed |= {"reward": VARIETY}
     return fixed | ({"dropout": 0} if "dropout" in options else {}) | changes
 
 
@@ -97,7 +99,7 @@ def on_two_ranks(request, tmp_path_factory):
 
 
 def refused(name, fsdp):
-    return fsdp and name in ("gpt", "scripted")
+    return fsdp and name in ("gpt", "scripted", "dpo", "grpo")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="starts gloo ranks on loopback")

@@ -125,3 +125,30 @@ def ask_transformers(export, messages, **options):
 
 def jsonl(*conversations):
     return "".join(json.dumps({"messages": messages}) + "\n" for messages in conversations)
+
+
+def adapted_twin(base, run):
+    """The base under peft, with the run's adapters, ready to train."""
+    from peft import PeftModel
+
+    model = AutoModelForCausalLM.from_pretrained(base)
+    return PeftModel.from_pretrained(
+        model, run / "export/adapter", is_trainable=True, torch_device="cpu"
+    )
+
+
+def forget_tuning_in_reference(twin):
+    """TRL takes a copy of the adapters that it is given as its reference, and we take the base."""
+    for name, weight in twin.named_parameters():
+        if "lora_B.ref" in name:
+            weight.data.zero_()
+
+
+def assert_same_gradients(ours, twin):
+    theirs = dict(twin.named_parameters())
+    trained = {name: weight for name, weight in ours.named_parameters() if weight.requires_grad}
+    largest = max(weight.grad.abs().max() for weight in trained.values())
+    assert largest > 1e-3
+    for name, weight in trained.items():
+        other = theirs[f"base_model.model.{name.replace('.adapter.', '.')}.default.weight"]
+        assert (weight.grad - other.grad).abs().max() < 1e-3 * largest, name

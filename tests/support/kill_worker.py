@@ -12,6 +12,7 @@ import accelerate  # noqa: F401  (imported once here, and not in every child)
 import datasets  # noqa: F401
 import torch._dynamo  # noqa: F401
 from diffusers import AutoencoderKL, UNet2DConditionModel  # noqa: F401
+from small import variety
 from transformers import AutoTokenizer, Qwen3MoeForCausalLM  # noqa: F401
 
 import trainlib
@@ -31,6 +32,7 @@ def start(folder, recipe, play):
     options = find_recipe(recipe).config_class.options()
     settings |= {name: value for name, value in own.items() if name in options}
     settings |= {"data_path": play} if recipe in ("gpt", "scripted") else {}
+    settings |= {"reward": variety} if recipe == "grpo" else {}
     trainlib.train(recipe, "smoke", device="cpu", progress=False, **settings)
     os._exit(0)
 

@@ -1,6 +1,5 @@
 """A user's own small data for each recipe, and runs on it that take a moment."""
 
-import json
 import shutil
 
 import torch
@@ -11,6 +10,7 @@ from trainlib.commands.main import main
 from trainlib.data.files import sample_path
 
 RECIPES = ["gpt", "chat", "scripted", "seq2seq", "tts", "voice", "flow"]
+VARIETY = f"{__file__}:variety"
 COLOURS = ["red", "green", "blue", "yellow", "black", "orange"]
 QUICK = {"device": "cpu", "total_steps": 4, "save_every": 2, "eval_every": 2, "preview_every": 0}
 BART_SIZES = {"d_model": 16, "max_position_embeddings": 64} | {
@@ -18,6 +18,11 @@ BART_SIZES = {"d_model": 16, "max_position_embeddings": 64} | {
     for side in ("encoder", "decoder")
     for name, size in {"layers": 2, "attention_heads": 2, "ffn_dim": 16}.items()
 }
+
+
+def variety(completions, **_):
+    """A reward that even a random model's replies differ in."""
+    return [sum(map(ord, text)) % 7 / 7 for text in completions]
 
 
 def pictures(folder, colours=COLOURS):
@@ -53,9 +58,12 @@ def shards(folder, lengths=range(4, 10)):
 
 def rows(name, file, colours=COLOURS):
     pairs = [(f"one {colour} cat", f"the cat is {colour}") for colour in colours]
-    lines = [
-        f"{a} | {b}" if name == "chat" else json.dumps({"text": a, "target": b}) for a, b in pairs
-    ]
+    forms = {
+        "chat": "{} | {}",
+        "dpo": '{{"prompt": "{}", "chosen": "{}", "rejected": "no cat"}}',
+        "grpo": '{{"prompt": "{}", "answer": "{}"}}',
+    }
+    lines = [forms.get(name, '{{"text": "{}", "target": "{}"}}').format(*pair) for pair in pairs]
     file.write_text("\n".join(lines))
     return file
 
@@ -64,7 +72,7 @@ def data_for(name, folder):
     folder.mkdir(parents=True, exist_ok=True)
     if name in ("tts", "voice", "flow"):
         return (pictures if name == "flow" else recordings)(folder / "data")
-    if name in ("chat", "seq2seq"):
+    if name in ("chat", "dpo", "grpo", "seq2seq"):
         return rows(name, folder / ("data.txt" if name == "chat" else "data.jsonl"))
     text = sample_path("plays/king_lear.txt").read_text("utf-8")[:6000]
     (folder / "data.txt").write_text(text, "utf-8")
@@ -82,6 +90,7 @@ def with_layerdrop(folder):
 
 
 def train(name, run, **fields):
+    fields = {"reward": VARIETY} | fields if name == "grpo" else fields
     return trainlib.train(name, "smoke", **QUICK | {"save_dir": run, "progress": False} | fields)
 
 

@@ -126,6 +126,7 @@ def describe_machine(device: str) -> dict[str, Any]:
 _BRIEFLY: dict[str, dict[str, Any]] = {
     "chat": {"sample_set": "commands"},
     "flow": {"sample_set": "scenes", "vae_steps": 2, "text_layers": 2, "judged_pictures": 2},
+    "grpo": {"reward": lambda completions, **_: [len(set(text)) for text in completions]},
     "voice": {"max_clips": 40},
 }
 
@@ -312,11 +313,15 @@ def _trial(kind: Kind, config: RecipeConfig, run: str) -> dict[str, Any]:
     """Train `config` both ways, in the folder `run`. Its own `save_dir` holds the assets."""
     watcher = _Interrupter()
     recipe, batch, val = _set_up(kind, config)
+    memo: dict[Any, Any] | None = {} if config.recipe == "grpo" else None
+    recipe.memo = memo  # so that all train on the same replies
     start = {name: w.detach().to("cpu", copy=True) for name, w in recipe.saved_weights().items()}
     _until_stopped(recipe, run, batch, val, watcher)
     recipe, batch, val = _set_up(kind, config)  # it knows only what the checkpoint says
+    recipe.memo = memo
     paths = _until_stopped(recipe, run, batch, val, watcher)
     recipe, batch, _ = _set_up(kind, config.replace(precision="fp32", cuda_graphs=False))
+    recipe.memo = memo
     load_weights(recipe.saved_weights(), start, "the fast run's first weights")
     in_fp32 = paths["precision"] == "fp32" and "8bit" not in paths["optimizer"]
     exact = in_fp32 and pick_device(config.device).type == "cpu"

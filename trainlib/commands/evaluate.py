@@ -6,15 +6,17 @@ __all__ = ['evaluate', 'command']
 # %% ../../nbs/lib/commands/evaluate.ipynb #ab0eca1e
 import math
 import sys
-from contextlib import nullcontext, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy import stats
 
-from .flags import CommandLine
+from .flags import ANY_MODEL, CommandLine
 from .generate import json_line
 from .guard import Guard, home_of
 from ..core import evaluation
@@ -22,9 +24,14 @@ from ..core.errors import UserError, notice, unknown
 from ..core.files import expanded, to_json, write_text
 from ..core.hardware import Hardware
 from ..core.passes import Objective, add_sums
+from ..core.runs import read_stored
+from ..core.samplers import Rows
 from ..core.task import Examples
+from ..data.parts import Parts
+from ..data.records import Records
+from ..families.chat.rewards import label_of
 from ..recipes.base import Recipe, chosen_step
-from ..recipes.catalog import Kind, recipe_of
+from ..recipes.catalog import Kind, foreign_recipe, recipe_of
 
 # %% ../../nbs/lib/commands/evaluate.ipynb #0c5f1211
 def _wilson(share: float, count: int) -> list[float]:
@@ -32,9 +39,10 @@ def _wilson(share: float, count: int) -> list[float]:
     return list(map(float, interval))
 
 
-def _margins(
+def _without_each(
     recipe: Recipe[Any], examples: Examples, hardware: Hardware, size: int
-) -> dict[str, float]:
+) -> dict[str, NDArray[Any]]:
+    """Each measure with one group of examples after another left out, scaled for its interval."""
     # Of more examples, so many are enough to tell their spread.
     chosen = np.random.default_rng(0).permutation(len(examples))[:2000]
     if (count := min(20, len(chosen))) < 2:
@@ -49,15 +57,24 @@ def _margins(
             measures = recipe.measure_again(sums, examples, np.setdiff1d(chosen, groups[n]))
             found.append({"val_loss": float(sums["loss"] / sums["count"]), **measures})
     scale = stats.t.ppf(0.975, count - 1) * math.sqrt((count - 1) * len(chosen) / len(examples))
-    return {name: float(scale * np.std([one[name] for one in found])) for name in found[0]}
+    return {name: scale * np.array([one[name] for one in found]) for name in found[0]}
+
+
+_Judgement = tuple[dict[str, float], dict[str, NDArray[Any]]]
+
+
+def _judged(recipe: Recipe[Any], examples: Examples) -> _Judgement:
+    hardware = Hardware.choose(recipe.config, recipe.fp16_problem)
+    size = recipe.config.micro_batch_size or recipe.config.batch_size
+    measures = evaluation.evaluate(Objective(recipe), examples, hardware, size)
+    return measures, _without_each(recipe, examples, hardware, size)
 
 
 def _with_intervals(
-    recipe: Recipe[Any], examples: Examples, hardware: Hardware
+    recipe: Recipe[Any], examples: Examples, judged: _Judgement
 ) -> dict[str, float]:
-    size = recipe.config.micro_batch_size or recipe.config.batch_size
-    measures = evaluation.evaluate(Objective(recipe), examples, hardware, size)
-    margins = _margins(recipe, examples, hardware, size)
+    measures, partial = judged
+    margins = {name: float(values.std()) for name, values in partial.items()}
     shares = recipe.shares(examples)
     found = measures | {"examples": len(examples), "examples_skipped": examples.skipped}
     for name, value in measures.items():
@@ -69,6 +86,32 @@ def _with_intervals(
             found[f"{name}_low"] = max(value - margins[name], 0.0 if value >= 0 else -math.inf)
             found[f"{name}_high"] = value + margins[name]
     return found
+
+# %% ../../nbs/lib/commands/evaluate.ipynb #against
+def _changes(
+    ours: _Judgement, examples: Examples, other: Recipe[Any], records: Records
+) -> dict[str, float]:
+    """How far `ours` lies above the measures of `other`, with 95% intervals."""
+    others = other.examples_of(records, False)
+    if len(others) != len(examples) or len(examples) < 2:
+        raise UserError(
+            f"The two models make {len(examples)} and {len(others)} examples of this data, which "
+            "cannot be paired. Evaluate each by itself."
+        )
+    theirs = _judged(other, others)
+    counts = {
+        one.targets(Rows(np.arange(len(one)), one.buckets().max())) for one in (examples, others)
+    }
+    found: dict[str, float] = {}
+    for name in filter(theirs[1].__contains__, ours[1]):
+        if len(counts) == 1 or name not in ("val_loss", "val_perplexity"):
+            change = ours[0][name] - theirs[0][name]
+            margin = float((ours[1][name] - theirs[1][name]).std())
+            found |= {f"{name}_change{end}": change + sign * margin for end, sign in _ENDS.items()}
+    return found
+
+
+_ENDS = {"": 0, "_low": -1, "_high": 1}
 
 # %% ../../nbs/lib/commands/evaluate.ipynb #365b18e5
 _READING = {
@@ -85,7 +128,17 @@ _READING = {
     "trigger_word": "the word that is added to each caption",
     "document_separator": "what stands between the documents of a plain text file",
     "token_dtype": "the integer type of the token ids in a .bin file",
+    "rejected_column": "the column of rejected replies",
+    "train_on": "all, to judge a chat model on every token of plain text",
+    "reward": "what scores a reply; a function of your own must be named each time",
 }
+
+
+def _begun(recipe: Recipe[Any]) -> Recipe[Any]:
+    recipe.initialize()
+    recipe.to(Hardware.join(recipe.config.device).device)
+    recipe.set_training(False)
+    return recipe
 
 
 def _recipe_to_judge(
@@ -105,10 +158,34 @@ def _recipe_to_judge(
         step = chosen_step(run, checkpoint)
         return kind.load(run, step, device), {"step": step}
     recipe = kind.build(kind.stored_config(run, device))
-    recipe.initialize()
-    recipe.to(Hardware.join(device).device)
-    recipe.set_training(False)
-    return recipe, {"step": 0}
+    return _begun(recipe), {"step": 0}
+
+
+def _untrained(kind: Kind, config: Any, model: Path, records: Records, run: str) -> Recipe[Any]:
+    """Any `model`, as the base of a new `run` with these settings."""
+    config = config.replace(base_model=model, from_config=False, save_dir=run, **kind.as_it_is)
+    parts = Parts(records, records)
+    kind.make_assets(config, parts)
+    recipe = kind.build(config)
+    recipe.run_parts = parts
+    return _begun(recipe)
+
+
+def _rival(
+    task: Recipe[Any], run: Path, against: str | Path, records: Records, scratch: str
+) -> Recipe[Any]:
+    kind = type(task)
+    device = task.config.device
+    model = expanded(against)
+    if against == "base":
+        if not (home_of(run) / "assets").is_dir():
+            raise UserError(f"{run} does not hold its base. Give its run, or name the base.")
+        return _recipe_to_judge(kind, home_of(run), "base", device, True)[0]
+    if not foreign_recipe(model) and read_stored(model)["recipe"] == task.config.recipe:
+        return _recipe_to_judge(kind, model, None, device, True)[0]
+    if not kind.judges_any_model:
+        raise UserError(f"Compare a {task.config.recipe} run with base, or with another such run.")
+    return _untrained(kind, task.config, model, records, scratch)
 
 
 def evaluate(
@@ -119,34 +196,59 @@ def evaluate(
     out: str | Path | None = None,
     overwrite: bool = False,
     recipe: "str | Kind | None" = None,
+    against: str | Path | None = None,
     **reading: Any,
 ) -> dict[str, float]:
-    """The measures of a run or an export, on `data_path` or on its own held-out examples.
+    """The measures of a model, on `data_path` or on its run's held-out examples.
 
-    Each measure has a 95% interval, from NAME_low to NAME_high. The checkpoint "base" is the
-    weights that the run started from. `out` gets each input, target and prediction, as JSON Lines.
+    `run` is a run, an export, a transformers folder or a Hub name. Each measure has a 95% interval,
+    from NAME_low to NAME_high. The checkpoint "base" is the weights that the run started from.
+    `against` is "base" or another model, and adds NAME_change with its interval, paired by example.
+    `out` gets each input, target and prediction, as JSON Lines.
     `reading` are settings such as `text_column`, where `data_path` differs from the run's data.
     """
     run = expanded(run)
-    kind = recipe_of(run, recipe)
+    foreign = foreign_recipe(run)
+    kind = foreign or recipe_of(run, recipe)
     known = _READING.keys() & kind.config_class.options()
     for name in reading:
         if name not in known:
             raise unknown("setting for reading", name, known)
-        if not data_path:
+        if not data_path and name != "reward":
             raise UserError(f"{name} says how to read a data_path. Give one.")
-    guard = Guard([run], [expanded(data_path)] if data_path else [], overwrite, kind)
-    with guard.writing(expanded(out)) if out else nullcontext() as draft:
-        task, step = _recipe_to_judge(kind, run, checkpoint, device, bool(data_path))
+    if foreign and (checkpoint or not data_path):
+        raise UserError(
+            f"{run} is no run, so it has no data or checkpoints. Give only a data_path."
+        )
+    if "reward" in reading:
+        reading["reward"] = label_of(reading["reward"])
+    models = [run, *([expanded(against)] if against else [])]
+    guard = Guard(models, [expanded(data_path)] if data_path else [], overwrite, kind)
+    with ExitStack() as stack:
+        draft = stack.enter_context(guard.writing(expanded(out))) if out else None
+        scratch = stack.enter_context(TemporaryDirectory())
+        step: dict[str, int] = {}
+        if foreign and data_path:
+            config = kind.config_class(device=device, batch_size=8, progress=False, **reading)
+            records = kind.read_files(config, kind.find_held(config, data_path, ()).files)
+            task = _untrained(kind, config, run, records, f"{scratch}/model")
+        else:
+            task, step = _recipe_to_judge(kind, run, checkpoint, device, bool(data_path))
         task.config = task.config.replace(compile=False, **reading)
         task.memo = {}
         records, examples = task.to_judge(data_path, list(reading))
         if examples.skipped and not data_path:
             notice(f"Skipped {examples.skipped} of the hold-out, listed in the run's skipped.txt.")
-        hardware = Hardware.choose(task.config, task.fp16_problem)
-        found = _with_intervals(task, examples, hardware)
+        judged = _judged(task, examples)
+        found = _with_intervals(task, examples, judged)
+        if against:
+            other = _rival(task, run, against, records, f"{scratch}/other")
+            asked = {n: getattr(task.config, n) for n in known}
+            other.config = other.config.replace(compile=False, **asked)
+            other.memo = {}
+            found |= _changes(judged, examples, other, records)
         if draft:
-            with torch.no_grad(), hardware.keeping_randomness():
+            with torch.no_grad(), Hardware.join(device).keeping_randomness():
                 rows = task.predictions(records, examples, draft.with_name(f"{draft.stem}_files"))
                 write_text(draft, "".join(json_line(row) + "\n" for row in rows))
     return step | found
@@ -156,14 +258,16 @@ def command(line: CommandLine) -> None:
     """Print the measures of a model, with 95% intervals, as one JSON object.
 
     examples:
-      trainlib eval runs/mine --checkpoint base        # before any training
+      trainlib eval runs/mine --against base           # did the training help?
       trainlib eval runs/mine --data_path test.jsonl --out predictions.jsonl
     """
     line.add_function(
         evaluate,
         "RUN",
+        run=ANY_MODEL,
         data_path="data to evaluate on; by default the run's held-out examples",
         checkpoint="base, best, last or a step; by default the one that the run exports",
+        against="base, or another model: also give each measure's change from that",
         out="also write each input, target and prediction to this .jsonl file",
     )
     group = line.add_argument_group(

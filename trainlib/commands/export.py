@@ -96,7 +96,7 @@ def export(
 
         guard = Guard([run], (), overwrite, kind)
         with guard.writing(expanded(gguf)) as draft, TemporaryDirectory() as scratch:
-            if name not in ("gpt", "chat"):
+            if name != "gpt" and not kind.chats:
                 raise refusal(f"a {name} model")
             source = Path(scratch)
             if checkpoint is None and not Checkpoints(run).present():

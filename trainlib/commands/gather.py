@@ -23,7 +23,7 @@ from ..recipes.catalog import Kind, find_recipe
 
 # %% ../../nbs/lib/commands/gather.ipynb #b21c3009
 _FOLDERS = ("", "additional_chat_templates/", "unet/", "vae/", "scheduler/")
-_DESCRIPTIONS = r"([^/]*\.(json|txt|jinja|model|spm|tiktoken)|(LICEN[CS]E|NOTICE)[^/]*)"
+_DESCRIPTIONS = r"([^/]*\.(json|txt|jinja|model|spm|tiktoken)|(LICEN[CS]E|NOTICE|README)[^/]*)"
 _USUAL = r"((diffusion_)?pytorch_)?model((\.safetensors)?-\d+-of-\d+)?"
 _WEIGHTS = (rf"{_USUAL}\.safetensors", rf"{_USUAL}\.bin", r"[^/]*\.safetensors")
 

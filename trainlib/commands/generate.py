@@ -19,7 +19,7 @@ from typing import Any
 from pydantic import PositiveInt
 from tqdm import tqdm
 
-from .flags import CommandLine
+from .flags import ANY_MODEL, CommandLine
 from .guard import Guard, is_stream
 from .model import Model, model_values
 from ..core.config import coerce
@@ -82,7 +82,9 @@ class _Job:
     def digests(self) -> list[str]:
         files = self.model.export.rglob("*")
         weights = sorted(checksum(f) for f in files if f.suffix in (".safetensors", ".pt", ".pt2"))
-        job = fingerprint([], weights, asdict(self.options) | {"device": None, "out": None})
+        job = fingerprint(
+            [], weights or str(self.model.run), asdict(self.options) | {"device": None, "out": None}
+        )
         return [fingerprint([], job, one.text, one.target)[:8] for one in self.prompts]
 
     def missing(self, out: Path, done: Collection[int], asked: Sequence[str]) -> list[int]:
@@ -213,7 +215,7 @@ def generate(
         if prompt or count > 1:
             raise UserError("Give either a file of prompts, or one prompt and its count.")
         file = existing(prompts)
-        config = model.kind.stored_config(model.run)
+        config = model.kind.config_class() if model.foreign else model.kind.stored_config(model.run)
         files = Files((file,), Reading(encoding, class_names=config.class_names), file.parent)
         if not (records := model.kind.prompts(config, files, text_column)):
             raise UserError(f"{file} has no prompts. Write one on each line.")
@@ -238,6 +240,7 @@ def command(line: CommandLine) -> None:
     line.add_function(
         generate,
         "RUN",
+        run=ANY_MODEL,
         prompt="the text to continue, answer, say or draw",
         count="how many results to make for that prompt",
         prompts="a text file with a prompt on each line, or a table of prompts",

@@ -61,8 +61,9 @@ def _sources(run: Path, recipe: "Kind | None") -> Iterator[Path]:
         run = run.absolute().parent
     with suppress(UserError):  # an export may have left its run, and `fit` has no recipe
         for name, value in read_record(run)["config"].items():
-            if Path(str(value)).is_absolute() and name not in ("save_dir", "resume", "cache_dir"):
-                yield Path(value)
+            if name not in ("save_dir", "resume", "cache_dir"):
+                paths = (Path(str(one)) for one in (value if isinstance(value, list) else [value]))
+                yield from filter(Path.is_absolute, paths)
         kind = recipe or recipe_of(run)
         parts = kind.parts(kind.stored_config(run))
         for records in (parts.train, parts.held):

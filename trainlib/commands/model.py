@@ -18,14 +18,14 @@ from tempfile import mkdtemp
 from typing import Any, overload
 
 from .export import exported
-from .flags import CommandLine
+from .flags import ANY_MODEL, CommandLine
 from .guard import Guard, as_delivered
 from ..core.config import coerce
 from ..core.errors import UserError, printable, unknown
 from ..core.files import expanded, explaining_damage
 from ..core.reporting import in_notebook
 from ..recipes.base import FileOptions, Options, Prompt
-from ..recipes.catalog import Kind, recipe_of
+from ..recipes.catalog import Kind, foreign_recipe, recipe_of
 
 # %% ../../nbs/lib/commands/model.ipynb #865e45bc
 class Model:
@@ -33,11 +33,14 @@ class Model:
 
     def __init__(self, run: str | Path, device: str, recipe: "str | Kind | None") -> None:
         self.run = expanded(run)
-        self.kind = recipe_of(self.run, recipe)
+        self.foreign = foreign_recipe(self.run)
+        self.kind = self.foreign or recipe_of(self.run, recipe)
         self.device = device
 
     @cached_property
     def export(self) -> Path:
+        if self.foreign:
+            return self.run
         scratch = Path(mkdtemp())
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
         return exported(self.kind, self.run, self.device, scratch)
@@ -125,7 +128,7 @@ class Model:
 
 
 def load(run: str | Path, device: str = "auto", recipe: "str | Kind | None" = None) -> Model:
-    """The model of a run, finished or not, or of an export. It has `generate` and `chat`.
+    """A run, an export, a transformers folder or a Hub name, with `generate` and `chat`.
 
     Here and in the other functions, `recipe` is a recipe of your own: FILE.py:CLASS, or the class.
     """
@@ -144,7 +147,7 @@ def model_values(line: CommandLine) -> dict[str, Any]:
     if not runs:
         line.epilog = f"`{line.prog} RUN --help` also lists the flags of that run's recipe."
         return line.values()
-    kind = recipe_of(expanded(runs[0]), known.recipe)
+    kind = foreign_recipe(run := expanded(runs[0])) or recipe_of(run, known.recipe)
     for item in fields(kind.options_class):
         line.add_flag(item.name, item.metadata["help"], item.type, item.default)
     return line.values() | {"recipe": kind}
@@ -198,5 +201,5 @@ def chat_command(line: CommandLine) -> None:
       trainlib chat runs/mine
       trainlib chat runs/mine --system "Be brief." < questions.txt
     """
-    line.add_function(chat, "RUN")
+    line.add_function(chat, "RUN", run=ANY_MODEL)
     chat(**model_values(line))

@@ -95,7 +95,7 @@ def _lines(
         yield f"  skipped {reason}"
     for note in survey.notes:
         yield f"  {note}"
-    if config.data_path and is_hub_name(config.data_path):
+    if any(map(is_hub_name, config.data_paths)):
         yield (
             "  Of a Hub data set, a preview downloads only the first shard of each split. These "
             "counts are of the files above."
@@ -147,7 +147,7 @@ def preview(
     elif Path(settings.save_dir, "config.json").exists():
         settings = reconcile(settings, Path(settings.save_dir), resuming=False)
     folder = expanded(out or mkdtemp(prefix="trainlib-preview-"))
-    guard = Guard(reads=list(settings.local_paths().values()) if out else [], overwrite=overwrite)
+    guard = Guard(reads=settings.local_paths() if out else [], overwrite=overwrite)
     guard.make_folder(folder)
     with guard.filling(folder) as drafts, TemporaryDirectory() as run:
         settings = replace(

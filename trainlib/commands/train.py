@@ -66,6 +66,8 @@ def configured(kind: Kind, /, config: str | Path | None = None, **fields: Any) -
     stored = _stored(kind, existing(config)) if config else {}
     stored.pop("teach", None)  # only a lesson has it
     given = {name: value for name, value in fields.items() if value is not None}
+    if ".py:" in str(stored.get("reward")) and "reward" not in given:
+        raise UserError("A reward's file runs only if the command itself names it. Give --reward.")
     for group in GROUPS:
         if given.keys() & group:
             stored |= dict.fromkeys(group)
@@ -87,8 +89,8 @@ def train(
 _MOST_USED = """preset data_path val_path text_column target_column base_model save_dir epochs
     total_steps batch_size lr device out"""
 _GROUPS = {
-    "reading and splitting the data": """val_share split_seed data_config data_split val_split
-        data_format encoding class_names cache_dir""",
+    "reading and splitting the data": """data_weights val_share split_seed data_config data_split
+        val_split data_format encoding class_names cache_dir""",
     "starting and repeating a run": "config resume seed from_config",
     "the learning rate": """schedule warmup_steps warmup_share warmup_epochs start_lr min_lr
         min_lr_share""",

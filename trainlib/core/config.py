@@ -7,7 +7,7 @@ __all__ = ['Share', 'LENGTH', 'WARMUP', 'FLOOR', 'GROUPS', 'option', 'coerce', '
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import Field as Option, dataclass, field, fields, replace
 from functools import cache
 from os import PathLike, fspath
@@ -52,8 +52,13 @@ def coerce(name: str, value: object, kind: object) -> Any:
             return value
         raise UserError(f"{name} is not UTF-8: {value!r}. Type it again, or rename the file.")
     try:
-        if get_origin(kind) is tuple and isinstance(value, str):
-            value = json.loads(value) if value.startswith("[") else [value]
+        if name == "data_path" and str(value).startswith('["'):  # a file's name may begin with [
+            value = json.loads(str(value))
+        elif get_origin(kind) is tuple:
+            if isinstance(value, list) and len(value) == 1 and str(value[0]).startswith("["):
+                [value] = value  # a flag takes several words, and this list was typed as one
+            if isinstance(value, str):
+                value = json.loads(value) if value.startswith("[") else [value]
         return _adapter(kind).validate_python(value)
     except ValidationError as error:
         raise UserError(f"{name} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
@@ -78,7 +83,12 @@ def ranked(best_by: str, measures: Mapping[str, float | None]) -> float:
 # %% ../../nbs/lib/core/config.ipynb #711b521a
 def checked(item: Option[Any], value: object) -> Any:
     """`value` as the setting `item` holds it: of its type, and with `~` expanded in a path."""
+    if item.name == "data_path" and isinstance(value, list | tuple):
+        paths = tuple(checked(item, coerce(item.name, one, str)) for one in value or [""])
+        return paths if len(paths) > 1 else paths[0]
     value = coerce(item.name, value, item.type)
+    if item.name == "data_path" and isinstance(value, tuple):
+        return checked(item, value)
     if not (isinstance(value, str) and (item.metadata["path"] or item.name == "save_dir")):
         return value
     if not value:
@@ -204,11 +214,23 @@ class TrainConfig:
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.options()}
 
-    def local_paths(self) -> dict[str, Path]:
-        """The whole paths of the settings that name a file or folder, and not a Hub model."""
+    def local_paths(self) -> list[Path]:
+        """The whole paths of the files and folders that the settings name."""
+        found: list[Path] = []
+        self.with_paths_as(found.append)
+        return found
+
+    def with_paths_as(self, form: Callable[[Path], object]) -> dict[str, Any]:
+        """The settings, with `form` of the whole path where one is local, and no Hub name."""
+
+        def shown(value: Any) -> object:
+            if isinstance(value, tuple):
+                return tuple(map(shown, value))
+            is_local = value and (Path(value).is_absolute() or Path(value).exists())
+            return form(Path(value).resolve()) if is_local else value
+
         named = (name for name, item in self.options().items() if item.metadata["path"])
-        paths = {name: Path(value) for name in named if (value := getattr(self, name))}
-        return {name: p.resolve() for name, p in paths.items() if p.is_absolute() or p.exists()}
+        return self.to_dict() | {name: shown(getattr(self, name)) for name in named}
 
     def was_given(self, name: str) -> bool:
         """Whether the user chose this value, rather than a preset."""

@@ -143,18 +143,20 @@ def evaluate(
     The measures come from `whole`, where the objective's own task is sharded.
     """
     task = objective.task
-    indices = np.sort(np.random.default_rng(0).permutation(len(examples))[:most])
-    found = []
+    sets = [examples, *examples.sources]
+    chosen = [np.sort(np.random.default_rng(0).permutation(len(one))[:most]) for one in sets]
+    found: list[tuple[Sums, Judged]] = []
 
     def attempt() -> None:
-        found.append(sums_over(objective, examples, hardware, indices, size))
+        both = zip(sets, chosen, strict=True)
+        found[:] = [sums_over(objective, one, hardware, indices, size) for one, indices in both]
 
     with judging(task, hardware):
         while not fits(attempt):
             if size == 1 or hardware.ranks > 1:
                 raise OutOfMemory("Out of memory in evaluation. Lower micro_batch_size.")
             size //= 2
-        [(sums, judged)] = found
+        (sums, judged), *by_source = found
         if task.metric_functions and hardware.ranks > 1:
             shares: list[Judged] = [{}] * hardware.ranks
             torch.distributed.gather_object(judged, shares if hardware.is_main else None)
@@ -162,8 +164,10 @@ def evaluate(
                 judged |= share
         terms = 1 if task.loss_stays_a_sum else sums.get("_terms", sums["count"])
         measures = {"val_loss": float(sums["loss"] / terms)}
+        for number, (own, _) in enumerate(by_source, 1):
+            measures[f"val_loss_{number}"] = float(own["loss"] / own["count"])
         if hardware.is_main:
-            measures |= (whole or task).measure(sums, examples, indices)
+            measures |= (whole or task).measure(sums, examples, chosen[0])
             if task.metric_functions:
                 measures |= _score(task.metric_functions, judged)
     return measures

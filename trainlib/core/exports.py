@@ -7,6 +7,7 @@ __all__ = ['DTYPES', 'tuning_lost', 'keeps_tuning', 'check_rounding', 'cast_weig
 # %% ../../nbs/lib/core/exports.ipynb #543cffe5
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from inspect import cleandoc
 from pathlib import Path
@@ -20,6 +21,7 @@ from torch import Tensor
 from .config import TrainConfig
 from .errors import UserError, notice
 from .files import read_json, write_text
+from .pretrained import locate
 from .task import Task
 
 # %% ../../nbs/lib/core/exports.ipynb #4f9bf8c6
@@ -146,7 +148,7 @@ def _data(values: Mapping[str, Any]) -> str:
     source = "trainlib's sample, whose licences and credits are in its `data_samples/README.md`"
     held = f"a part that was held out, with `split_seed` {values['split_seed']}"
     if name := values["data_path"]:
-        source = _code(name)
+        source = " and ".join(map(_code, name)) if isinstance(name, tuple) else _code(name)
     if name := values["val_path"]:
         held = _code(name)
     return f"Trained on {source}. Measured on {held}."
@@ -173,7 +175,27 @@ def _versions(folder: Path) -> str:
     return f" It needs transformers {version('transformers')} or later, which wrote it."
 
 # %% ../../nbs/lib/core/exports.ipynb #22c7d6ec
+def _header(task: Task) -> str:
+    """What the Hub reads of a card. A local base passes on what its own card says."""
+    from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
+
+    fields: dict[str, Any] = {"tags": ["trainlib"], **task.hub_fields}
+    with suppress(Exception):  # a base may have no card, or a broken one, or be out of reach
+        place = locate(task.base_name() or "?")
+        card = Path(place, "README.md")
+        if not Path(place).exists():
+            fields["base_model"] = place
+            card = Path(hf_hub_download(place, card.name))
+        theirs = ModelCard(card.read_text("utf-8")).data.to_dict()
+        kept = ("base_model", "license", "license_name", "license_link")
+        fields = {name: theirs[name] for name in kept if name in theirs} | fields
+    return ModelCardData(**fields).to_yaml()
+
+
 _CARD = """\
+---
+{header}
+---
 # A model from trainlib's `{maker}`
 
 {description}
@@ -217,7 +239,7 @@ def write_card(
     """
     for saved in _editing(folder.rglob("*config.json")):
         _forget_paths(saved)
-    values = config.to_dict() | {name: path.name for name, path in config.local_paths().items()}
+    values = config.with_paths_as(lambda path: path.name)
     values |= in_effect or {}
     settings = [
         f"{name}: {json.dumps(values[name], ensure_ascii=False)}"
@@ -229,6 +251,7 @@ def write_card(
         for name, value in facts.items()
     )
     card = _CARD.format(
+        header=_header(task),
         maker=getattr(config, "recipe", "fit"),
         description=task.description + _versions(folder),
         data=_data(values) + _passes(facts.get("epochs_done")),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from .config import GROUPS, TrainConfig, checked, option
 from .errors import UserError, unknown
@@ -78,10 +78,16 @@ class RecipeConfig(Presets):
     """The fields that every recipe has."""
 
     # These two are `free` since it is their contents that a continued run checks.
-    data_path: str | None = option(
-        None, "a file, folder or Hub data set; by default the sample", free=True, path=True
+    data_path: str | tuple[str, ...] | None = option(
+        None,
+        'a file, folder or Hub data set, or a list such as ["a", "b"]; by default the sample',
+        free=True,
+        path=True,
     )
     val_path: str | None = option(None, "held-out data; by default a share", free=True, path=True)
+    data_weights: tuple[PositiveFloat, ...] = option(
+        (), "each data_path's share of the training, such as [3, 1]; by default as they come"
+    )
     val_share: Annotated[float, Field(gt=0, le=0.5)] = option(0.05, "the share to hold out")
     split_seed: NonNegativeInt = option(0, "decides what is held out")
     data_config: str | None = option(None, "the configuration of a data set that has several")
@@ -99,6 +105,11 @@ class RecipeConfig(Presets):
     cache_dir: str | None = option(
         None, "where prepared data is kept; by default ~/.cache/trainlib", free=True
     )
+
+    @property
+    def data_paths(self) -> tuple[str, ...]:
+        path = self.data_path
+        return (path,) if isinstance(path, str) else path or ()
 
     @property
     def cache(self) -> Path:

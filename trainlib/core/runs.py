@@ -92,10 +92,6 @@ def recorded_config(kind: type[_C], record: dict[str, Any]) -> _C:
     return kind(**record["config"], given=frozenset(record["given"]))
 
 
-def _stored_values(config: TrainConfig) -> dict[str, Any]:
-    return config.to_dict() | {name: str(path) for name, path in config.local_paths().items()}
-
-
 @cache
 def _versions() -> dict[str, str]:
     names = ("trainlib", "torch", "transformers", "accelerate", "diffusers", "bitsandbytes")
@@ -114,7 +110,7 @@ def write_record(
     record = {
         "format_version": FORMAT_VERSION,
         "recipe": getattr(config, "recipe", None),
-        "config": _stored_values(config),
+        "config": config.with_paths_as(str),
         "given": sorted(filter(config.was_given, config.options())),
         "in_effect": in_effect,
         "data": data,
@@ -178,7 +174,7 @@ def reconcile(config: _C, run: Path, resuming: bool) -> _C:
         chosen.discard("export_weights")
     changes = {
         name: f"{name} was {stored[name]!r} and is now {now!r}"
-        for name, now in _stored_values(config).items()
+        for name, now in config.with_paths_as(str).items()
         if name in chosen - free
         and stored[name] != now
         and not (options[name].metadata["path"] and _has_moved(stored[name], now))

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -97,6 +97,7 @@ class Examples(ABC):
     spill: bool = True  # whether an example may be padded into a higher bucket
     skipped: int = 0  # examples that were left out while reading
     fingerprint: str = ""  # changes when the data does, so that a resume can notice
+    sources: Sequence["Examples"] = ()  # of a mix: each gets a held-out loss of its own
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -144,6 +145,7 @@ class Task(ABC):
     recorded: Mapping[str, Any] = {}  # more keys for the run's config.json
     former_data: str | None = None  # the fingerprint that an earlier release gave this data
     # For the model card: what the export is, and Python that loads it from a `folder`.
+    hub_fields: ClassVar[Mapping[str, str]] = {}  # of the card's header
     description: str = "The weights of a PyTorch module. A tied weight is stored once."
     loading_code: str = """
         from safetensors.torch import load_file
@@ -193,6 +195,10 @@ class Task(ABC):
     def weights_beside_model(self) -> Weights:
         """The live tensors that are trained and saved with the model's, but are not in it."""
         return {}
+
+    def base_name(self) -> str | None:
+        """The folder or Hub name of the model that was tuned, if one was."""
+        return None
 
     def in_effect(self) -> dict[str, Any]:
         """The values that settings really have in this task, and None for those that are unused."""

@@ -6,6 +6,7 @@ __all__ = ['Plan', 'Parts', 'tell_of_skipped', 'Reader']
 # %% ../../nbs/lib/data/parts.ipynb #3657aa1c
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +16,7 @@ from ..core.errors import UserError, is_main_process, notice
 from ..core.files import write_early
 from ..core.presets import RecipeConfig
 from .files import TABLES, TEXT
-from .records import Read, Records, hold_out
+from .records import Read, Records, hold_out, joined, weighted
 from trainlib.data.sources import (
     BESIDE,
     DESCRIBES,
@@ -35,6 +36,7 @@ class Plan:
     held: str | None = None  # a `listing` of the share that is held out, if one is
     files: list[str] = field(default_factory=list)  # that it counts in, if not the training files
     commits: dict[str, str] = field(default_factory=dict)
+    sources: "list[Plan]" = field(default_factory=list)  # of a mix, in place of the above
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Parts:
     plan: Plan = field(default_factory=Plan)
     left_out: dict[str, str] = field(default_factory=dict)  # the reason for each file
     in_both: int = 0  # held-out records that the training files have too
+    sources: Sequence[Records] = ()  # of a mix, what each holds out
 
     def report(self, run: Path) -> None:
         """Tell of the files that might have been meant for training, and list the skipped rows."""
@@ -80,6 +83,11 @@ class Reader:
     def sift(cls, config: Any, folder: Path, files: Sequence[Path]) -> dict[Path, str]:
         """Those of a folder's files that are not to be put into splits, each with the reason."""
         return {}
+
+    @classmethod
+    def reads_text(cls, config: Any) -> bool:
+        """Whether the data is running text, which is measured by its length and not in records."""
+        return False
 
     @classmethod
     def hold_out(cls, config: Any, records: Records) -> Records:
@@ -121,7 +129,7 @@ class Reader:
             is_known = path in commits and is_hub_name(path)
             return f"{str(path).partition('@')[0]}@{commits[str(path)]}" if is_known else path
 
-        path = config.data_path or config.sample()
+        [path] = config.data_paths or [config.sample()]
         found = find(pinned(path), config, cls.suffixes, cls.sift, few=few)
         commits |= {str(path): found.commit} if found.commit else {}
         if config.val_path:
@@ -138,6 +146,10 @@ class Reader:
     @classmethod
     def parts(cls, config: RecipeConfig, plan: Plan | None = None, sample: bool = False) -> Parts:
         """The data that `config` names, split as `plan` says. With `sample`, only some is read."""
+        if len(config.data_weights) not in (0, len(config.data_paths)):
+            raise UserError("data_weights needs one number for each data_path.")
+        if len(config.data_paths) > 1:
+            return cls._mix(config, plan, sample)
         found, commits = cls.find_parts(config, plan, sample)
         budget = cls.sample_bytes if sample else None
         whole = cls.read_files(config, found.files.sampled(budget))
@@ -165,3 +177,29 @@ class Reader:
         names = {f.relative_to(folder).as_posix(): w for f, w in left_out.items() if w != BESIDE}
         plan = plan or Plan(None if held.files.held else held.listing(), commits=commits)
         return Parts(train, held, replace(plan, commits=commits), names, in_both)
+
+    @classmethod
+    def _mix(cls, config: RecipeConfig, plan: Plan | None, sample: bool) -> Parts:
+        """Each source is read and split by itself. None trains on what another holds out."""
+        plans = dict(enumerate(plan.sources)) if plan else {}
+        each = [
+            cls.parts(config.replace(data_path=path, data_weights=()), plans.get(number), sample)
+            for number, path in enumerate(config.data_paths)
+        ]
+        trains = []
+        for one in each:
+            if (file := one.train.files.paths[0]).suffix in (".bin", ".pt"):
+                raise UserError(f"{file} holds ids, which cannot be in a mix. Give it alone.")
+            others = (other.held for other in each if other is not one)
+            trains.append(reduce(Records.without, others, one.train))
+        if config.data_weights:
+            trains = weighted(trains, config.data_weights, cls.reads_text(config))
+        sources = [] if config.val_path else [one.held for one in each]
+        return Parts(
+            joined(trains),
+            joined(sources) if sources else each[0].held,
+            Plan(sources=[one.plan for one in each]),
+            {name: why for one in each for name, why in one.left_out.items()},
+            sum(one.in_both for one in each),
+            sources,
+        )

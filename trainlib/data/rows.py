@@ -433,7 +433,7 @@ def _objects(
     if container(path, how) in BINARY:
         names = {*map(column_key, chain(also, *layouts)), *["split"] * bool(how.split)}
         wanted = names | {name.partition(".")[0] for name in names}
-        return enumerate(_binary_objects(path, how, wanted), 1)
+        return enumerate(_binary_objects(path, how, () if "*" in names else wanted), 1)
     if header := find_header(path, how, layouts):
         return _csv_objects(path, how, header)
     found = "It is empty."
@@ -454,7 +454,8 @@ def read_rows(
 ) -> Iterator[Row]:
     """The rows of a file, each with all the columns of one of the `layouts`.
 
-    `also` names optional columns, and `remedy` says what to do about a file with no such layout.
+    `also` names optional columns, or has "*" for all. `remedy` says what to do about a file with
+    no such layout.
     """
     kind = container(path, how)
     is_binary = kind in BINARY

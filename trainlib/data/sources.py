@@ -371,8 +371,10 @@ def find(
     )
 
 
-def size_of(path: str | Path | None) -> float:
+def size_of(path: str | Path | tuple[str, ...] | None) -> float:
     """The bytes of text at `path`, for a preset to suit itself to. Infinite if it is not here."""
+    if isinstance(path, tuple):
+        return sum(map(size_of, path))
     if not (path and (root := Path(path)).exists()):
         return math.inf
     files = [f for f in every_file(root) if f.is_file() and not _unusable(f, (*TEXT, *TABLES))]

@@ -8,7 +8,7 @@ __all__ = ['text_records', 'pieces', 'other_tables', 'check_plain', 'tokenizer_f
 import hashlib
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from ..core.errors import UserError
 from ..core.files import cached, fingerprint, read_json, write_json
 from ..core.samplers import Rows, derive_seed
-from ..core.task import IGNORE, Batch, Examples
+from ..core.task import IGNORE, Batch, Examples, Sums
 from .files import TABLES, Reading, container, open_text, sample_ends, suffix_of
 from .records import Read, Record, Records, Skip
 from .rows import NoSuchColumns, read_rows
@@ -201,6 +201,23 @@ class Windows(Examples):
         decode = self.tokenizer.decode
         texts = (decode(part.tolist(), skip_special_tokens=True) for part in _parts(self.tokens))
         return (self.text_bytes or sum(len(text.encode()) for text in texts)) / (self.size - 1)
+
+    def measures(self, sums: Sums) -> dict[str, float]:
+        loss = sums["loss"] / sums["count"]
+        bits = loss / math.log(2) / self.bytes_per_token
+        return {"val_perplexity": float(loss.exp()), "val_bits_per_byte": float(bits)}
+
+    def predictions(
+        self, greedy: Callable[[list[list[int]], int], list[list[int]]]
+    ) -> Iterator[dict[str, str]]:
+        """The first half of each window, its second half, and what `greedy` writes for that."""
+        half = max(self.length // 2, 1)
+        starts = iter(range(0, self.size - 1, self.length))
+        while windows := [self.tokens[at:][: self.length].tolist() for at in islice(starts, 64)]:
+            prompts = [window[:-1][:half] for window in windows]
+            for window, prompt, more in zip(windows, prompts, greedy(prompts, half), strict=True):
+                row = {"input": prompt, "target": window[len(prompt) :], "prediction": more}
+                yield {name: self.tokenizer.decode(part) for name, part in row.items()}
 
 
 def _parts(tokens: NDArray[Any]) -> Iterator[NDArray[Any]]:

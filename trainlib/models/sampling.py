@@ -30,6 +30,8 @@ class Sampling:
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """The distribution to draw from, over the last dimension."""
+        if self.temperature > 1e-6 and not self.top_k and self.top_p == 1:  # sorting is slow
+            return (logits.float() / self.temperature).softmax(-1)
         ranked, order = logits.float().sort(descending=True, stable=True)
         ranked = (ranked - ranked[..., :1]) / max(self.temperature, 1e-6)
         ranked[..., (self.top_k or ranked.size(-1)) if self.temperature else 1 :] = -math.inf

@@ -145,6 +145,8 @@ class Recipe(Task, Reader, Generic[_C]):
     options_class: ClassVar[type[Options]] = TextOptions
     weight_files: ClassVar[tuple[str, ...]] = ("model*.safetensors",)  # that `dtype` may cast
     export_settings: ClassVar[dict[str, Any]] = {}  # that differ once adapters are merged
+    as_it_is: ClassVar[dict[str, Any]] = {}  # the settings that leave a base_model unchanged
+    judges_any_model: ClassVar[bool] = True  # whether its measures suit another recipe's model
     chats: ClassVar[bool] = False  # whether what `open` gives has `chat(options)`
     run_parts: Parts | None = None  # once `data` has read them
     export_dtype: str | None = None
@@ -240,7 +242,7 @@ class Recipe(Task, Reader, Generic[_C]):
 
     def shares(self, examples: Any) -> dict[str, int]:
         """The measures that are shares of right answers, and how many answers each counts."""
-        return dict.fromkeys(["exact_match", "end_accuracy"], len(examples))
+        return dict.fromkeys(["exact_match", "end_accuracy", "preference_accuracy"], len(examples))
 
     # Every recipe gets the rest.
 
@@ -258,9 +260,12 @@ class Recipe(Task, Reader, Generic[_C]):
             "began": self.stored.get("began", FORMAT_VERSION),
             "split": asdict(parts.plan),
         }
-        return self._examples_of(parts.train, True), self._examples_of(parts.held, False)
+        train = self.examples_of(parts.train, True)
+        held = self.examples_of(parts.held, False)
+        held.sources = [self.examples(records, False) for records in parts.sources]
+        return train, held
 
-    def _examples_of(self, records: Records, training: bool) -> Examples:
+    def examples_of(self, records: Records, training: bool) -> Examples:
         examples = self.examples(records, training)
         examples.fingerprint = examples.fingerprint or records.fingerprint
         examples.skipped = len(records.skips)
@@ -275,7 +280,7 @@ class Recipe(Task, Reader, Generic[_C]):
             records = self.read_files(
                 self.config, self.find_held(self.config, path, inherited).files
             )
-            examples = self._examples_of(records, False)
+            examples = self.examples_of(records, False)
             tell_of_skipped(records.reasons())
             return records, examples
         train, examples = self.data()
@@ -307,6 +312,9 @@ class Recipe(Task, Reader, Generic[_C]):
             return False
         return not any(part._compiled_call_impl for part in self.to_compile())
 
+    def base_name(self) -> str | None:
+        return None if self.config.from_config else self.config.base_model
+
     def in_effect(self) -> dict[str, Any]:
         files = self.run_parts.held.files if self.run_parts else Files()
         unused: dict[str, Any] = dict.fromkeys(["val_share", "split_seed"])
@@ -337,8 +345,9 @@ class Recipe(Task, Reader, Generic[_C]):
     @classmethod
     def make_assets(cls, config: _C, parts: Parts) -> None:
         """Run `prepare` for the run in `save_dir`."""
-        base = config.local_paths().get("base_model")
-        checked = explaining_damage(Path(locate(base))) if base and base.is_dir() else nullcontext()
+        base = config.with_paths_as(str)["base_model"]
+        is_folder = base and Path(base).is_dir()
+        checked = explaining_damage(Path(locate(base))) if is_folder else nullcontext()
         with (
             own_folder(Path(config.save_dir) / "assets") as draft,
             _seeded(config),

@@ -170,6 +170,7 @@ class FlowRecipe(PictureReader, Recipe[FlowConfig]):
     unit = "pictures"
     not_for_muon = ("conv_in", "conv_out")
     config_class = FlowConfig
+    hub_fields: ClassVar = {"library_name": "diffusers", "pipeline_tag": "text-to-image"}
     options_class = FlowOptions
     weight_files = ("unet/diffusion_pytorch_model.safetensors",)
     export_settings: ClassVar = {"use_lora": False}

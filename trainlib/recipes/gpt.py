@@ -233,6 +233,7 @@ class GPTRecipe(TextRecipe[GPTConfig]):
     model: GPT
     config_class = GPTConfig
     takes_padding = True
+    hub_fields: ClassVar = {"library_name": "transformers", "pipeline_tag": "text-generation"}
     description = "A language model that continues text, with its tokenizer, in Qwen3's format."
     loading_code = """
         from transformers import pipeline

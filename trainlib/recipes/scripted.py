@@ -8,7 +8,7 @@ import shutil
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -215,6 +215,7 @@ class ScriptedRecipe(TextRecipe[ScriptedConfig]):
     model: ModelFile
     fsdp_problem = "a model from a TorchScript or torch.export file"
     config_class = ScriptedConfig
+    hub_fields: ClassVar = {"pipeline_tag": "text-generation"}
     options_class = ScriptedOptions
     weight_files = ()  # its code may depend on their type
     description = (

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -151,6 +151,8 @@ class Seq2SeqConfig(RecipeConfig):
         values = dict(cls.presets[preset])
         if preset == "smoke" and ("base_model" in given or given.get("from_config") is False):
             values |= {"base_model": _SMALL, "from_config": False}
+        if "target_path" in given and isinstance(given.get("data_path"), tuple):
+            raise UserError("target_path answers one file. For a mix, put the pairs in tables.")
         if preset == "smoke" and "data_path" in given:
             values["max_target_len"] = None
         if preset == "cpu" and "data_path" in given:
@@ -277,6 +279,8 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
     config_class = Seq2SeqConfig
     options_class = Seq2SeqOptions
     suffixes = TABLES
+    hub_fields: ClassVar = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    as_it_is: ClassVar = {"extend_vocabulary": False, "rescale_weights": False}
     description = (
         "An encoder-decoder for transformers, which reads one text and writes another, with its "
         "tokenizer. `seq2seq.json` has the prefix that goes before each text, and the lengths."
@@ -462,9 +466,13 @@ class Seq2SeqRecipe(Recipe[Seq2SeqConfig]):
 
     @classmethod
     def open(cls, export: Path, device: str) -> Generate:
-        form = PairFormat(**read_json(export / "seq2seq.json")["format"])
         model = load_model(export).to(pick_device(device))
         tokenizer = load_tokenizer(export)
+        if (export / "trainlib.json").exists():
+            form = PairFormat(**read_json(export / "seq2seq.json")["format"])
+        else:
+            form = _format_for(Seq2SeqConfig(), model.config, tokenizer)
+            model.generation_config = plain_generation(model.generation_config, 200)
 
         def generate(prompts: Sequence[Prompt], options: Seq2SeqOptions) -> list[str]:
             texts = [tidy(prompt.text) for prompt in prompts]

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -319,6 +319,7 @@ class TTSRecipe(ClipReader, Recipe[TTSConfig]):
     unit = "codes"
     not_for_muon = ("speaker",)
     config_class = TTSConfig
+    hub_fields: ClassVar = {"pipeline_tag": "text-to-speech"}
     options_class = TTSOptions
     loading_code = _FROM_IDS
     _held_out: Utterances | None = None

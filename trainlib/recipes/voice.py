@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import chain, filterfalse
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
@@ -279,6 +279,7 @@ class VoiceRecipe(ClipReader, Recipe[VoiceConfig]):
     model: VoiceModel
     unit = "frames"
     config_class = VoiceConfig
+    hub_fields: ClassVar = {"pipeline_tag": "text-to-speech"}
     options_class = VoiceOptions
     _held_out: Aligned
     description = (

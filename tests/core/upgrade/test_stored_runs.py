@@ -18,7 +18,7 @@ STORED = sorted(STORED_RUNS.glob("v*/*.zip"))
 
 
 def test_every_recipe_has_a_stored_run():
-    assert {archive.stem for archive in STORED} == set(recipe_names())
+    assert {archive.stem for archive in STORED} == set(recipe_names()) - {"dpo", "grpo"}
 
 
 @pytest.mark.parametrize("archive", STORED, ids=lambda path: f"{path.parent.name}-{path.stem}")

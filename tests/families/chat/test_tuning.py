@@ -25,7 +25,8 @@ import trainlib
 from trainlib.core.errors import UserError
 from trainlib.data.tokenizers import train_tokenizer
 from trainlib.families.chat import causal
-from trainlib.recipes.chat import DEFAULT_BASE, ChatRecipe
+from trainlib.recipes.chat import ChatRecipe
+from trainlib.recipes.tuning import DEFAULT_BASE
 
 
 @pytest.mark.parametrize("family", ["header", "deepseek_r1_distill", "qwen3"])

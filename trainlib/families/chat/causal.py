@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['suit_experts', 'causal_config', 'load_causal', 'positions_of', 'keep_base', 'find_base', 'marker_ids', 'never_ends',
-           'takes_a_mask', 'last_logits', 'one_row_loss', 'packed_loss', 'check_packable', 'ends_of', 'stop_at',
+           'takes_a_mask', 'last_logits', 'token_losses', 'packed_loss', 'check_packable', 'ends_of', 'stop_at',
            'continue_prompts', 'save_merged']
 
 # %% ../../../nbs/lib/families/chat/causal.ipynb #f4c1e187
@@ -225,24 +225,35 @@ def _rounded(values: Tensor, filler: int = 0) -> Tensor:
     return F.pad(values, (0, -len(values) % 16), value=filler)
 
 
-def one_row_loss(model: Model, ids: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
-    """The summed loss of a batch, without running its padding, or a shared opening twice."""
-    labels = F.pad(labels, (ids.size(1) - labels.size(1), 0), value=IGNORE)
-    counted = labels != IGNORE
-    shared = int(((ids == ids[0]).all(0) & ~counted.any(0)).cumprod(0).sum())
-    needed = counted.flip(1).cumsum(1).flip(1) > 0
-    needed[1:, :shared] = False
-    rows, places = map(_rounded, needed.nonzero().T)
-    [kept] = map(_rounded, counted[needed].nonzero().T)
-    sees = ((rows[:, None] == rows) | (torch.arange(len(rows)) < shared)).tril()
+def _in_one_row(model: Model, ids: Tensor, labels: Tensor) -> Tensor | None:
+    """None if the row would be so long that attending over it costs more than is saved."""
+    length = ids.size(1)
+    counted = F.pad(labels != IGNORE, (length - labels.size(1), 0))
+    owners = (ids[:, None] == ids).cumprod(2).argmax(1)  # the first row that is the same so far
+    keys = owners * length + torch.arange(length)
+    needed = keys[counted.flip(1).cumsum(1).flip(1) > 0].unique()
+    if len(needed) > 1024:
+        return None
+    nodes = _rounded(needed)
+    rows = nodes // length
+    places = nodes % length
     [logits] = model(
         input_ids=ids[rows, places][None],
         position_ids=places[None],
-        attention_mask=sees[None, None],
-        logits_to_keep=kept,
+        attention_mask=(keys[rows][:, places] == nodes).tril()[None, None],
+        logits_to_keep=_rounded(torch.searchsorted(needed, keys[counted])),
         use_cache=False,
     ).logits
-    return (reply_losses(logits, _rounded(labels[counted], IGNORE)) * weight[rows[kept]]).sum()
+    losses = reply_losses(logits, _rounded(labels[labels != IGNORE], IGNORE))
+    return losses.new_zeros(labels.shape).masked_scatter(labels != IGNORE, losses)
+
+
+def token_losses(model: Model, ids: Tensor, labels: Tensor, recordable: bool = False) -> Tensor:
+    """`reply_losses` of the `labels`, which belong to the last columns of `ids`."""
+    is_small = ids.is_cpu and ids.numel() <= 8192
+    if is_small and takes_a_mask(model) and (losses := _in_one_row(model, ids, labels)) is not None:
+        return losses
+    return reply_losses(last_logits(model, ids, labels.size(1), recordable), labels)
 
 # %% ../../../nbs/lib/families/chat/causal.ipynb #packed-loss
 def packed_loss(
@@ -307,12 +318,16 @@ def _from_shared_opening(
     cache = DynamicCache()
     shared = len(commonprefix([ids[:-1] for ids in prompts]))  # noqa: RUF071
     opening = torch.tensor(prompts[0])[None, :shared]
+    rests, which = _padded(ids[shared:] for ids in prompts).unique(dim=0, return_inverse=True)
+    ids = torch.hstack([opening.expand(len(rests), -1), rests])
     if shared:
         next_logits(model, opening, cache)
-        cache.batch_repeat_interleave(len(prompts))
-    rests = _padded(ids[shared:] for ids in prompts)
-    ids = torch.hstack([opening.expand(len(rests), -1), rests])
-    return sample_replies(model, ids, cache, choose, ends_of(model), count)
+        cache.batch_repeat_interleave(len(ids))
+    if len(ids) < len(prompts) and rests.size(1) > 1:  # a prompt that is asked again is run once
+        next_logits(model, ids[:, :-1], cache)
+    if cache.get_seq_length():
+        cache.batch_select_indices(which.tolist())
+    return sample_replies(model, ids[which], cache, choose, ends_of(model), count)
 
 
 def _with_generate(

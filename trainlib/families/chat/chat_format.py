@@ -205,6 +205,7 @@ class ChatFormat:
         if tokenizer.chat_template and _end_of_reply(tokenizer) is None:
             notice("The model's chat template has no token that ends a reply: using a plain one.")
             tokenizer.chat_template = None
+        self.has_own_template = bool(tokenizer.chat_template)
         if not tokenizer.chat_template:
             start = (
                 "{{ bos_token }}" if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else ""

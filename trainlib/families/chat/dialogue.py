@@ -2,13 +2,13 @@
 
 # %% auto #0
 __all__ = ['Message', 'REASONING', 'PICTURED', 'is_learned', 'in_turns', 'user_message', 'with_system', 'last_question',
-           'read_dialogue']
+           'read_dialogue', 'read_preferences', 'read_prompts']
 
 # %% ../../../nbs/lib/families/chat/dialogue.ipynb #de2f522f
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, cycle
+from itertools import chain, cycle, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -151,6 +151,9 @@ _REMEDY = (
 def _listed(row: Row, column: str, required: bool = False) -> list[Message] | None:
     """The messages in a cell, or None if it has something else."""
     cell = row.get(column)
+    if required and isinstance(cell, str) and cell.lstrip().startswith("Human: "):
+        _, *parts = re.split(r"(?:^|\n\n)(Human|Assistant):", cell.lstrip())
+        cell = [{"from": who, "value": text} for who, text in zip(*[iter(parts)] * 2, strict=True)]
     if isinstance(cell, str) and (cell.startswith("[") if required else _MESSAGES.match(cell)):
         cell = json.loads(cell)
     match cell:
@@ -261,3 +264,60 @@ def read_dialogue(
     else:
         rows = read_rows(path, how, layouts, _OPTIONAL + PASSAGES + _MEDIA, _REMEDY)
     return (_record(row, asking) for row in rows)
+
+# %% ../../../nbs/lib/families/chat/dialogue.ipynb #preferences
+_QUESTIONS = ("prompt", "instruction", "question", "problem", "input", *_LISTS)
+
+
+def _keyed(place: str, talk: dict[str, Any], opening: list[Message]) -> Record:
+    key = json.dumps([(message["role"], message["content"]) for message in opening])
+    return Record(place, json.dumps(talk, default=str), talk, key)
+
+
+def _preference(row: Row, questions: Sequence[str]) -> Record | Skip:
+    asked = [name for name in questions if row.get(name)][:1]
+    chosen, rejected = sides = [
+        _record(row._replace(layout=[*asked, n]), False) for n in row.layout
+    ]
+    for side in sides:
+        if isinstance(side, Skip):
+            return side
+    assert isinstance(chosen, Record) and isinstance(rejected, Record)
+    both = zip(
+        *(map(_unlearned, one.target["messages"]) for one in (chosen, rejected)), strict=False
+    )
+    opening = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], both)]
+    shared = len(opening)
+    first, second = (one.target["messages"][shared:] for one in (chosen, rejected))
+    if not (first and second and first[0]["role"] == second[0]["role"] == "assistant"):
+        return Skip(row.place, "the two sides must be different replies to one prompt", chosen)
+    talk = chosen.target | {"messages": opening + first, "rejected": opening + second}
+    return _keyed(row.place, talk, opening)
+
+
+def read_preferences(files: Files, question: str | None, sides: Layout) -> Iterator[Record | Skip]:
+    """The pairs of some files. `sides` are the columns of the chosen and the rejected reply."""
+    remedy = "Set target_column and rejected_column to the columns of the two replies."
+    questions = [question] if question else _QUESTIONS
+    for row in files.rows(
+        [*sides, *questions[: bool(question)]],
+        also=(*questions, *_OPTIONAL, *PASSAGES, *_MEDIA),
+        remedy=remedy,
+    ):
+        yield _preference(row._replace(layout=sides), questions)
+
+
+def read_prompts(files: Files, question: str | None) -> Iterator[Record | Skip]:
+    """The prompts of some files. A record's `columns` are the other cells of its row."""
+    layouts = zip([question] if question else (*_QUESTIONS, "text"))
+    for row in files.rows(*layouts, also=["*"], remedy="Set text_column to the prompts' column."):
+        [name] = row.layout
+        record = _record(row, asking=True)
+        assert isinstance(record, Record)
+        if problem := _problem(row, messages := record.target["messages"]):
+            yield Skip(row.place, problem, record)
+            continue
+        cells = {key: _plain(row.get(key), row) for key in row.cells if key != name}
+        columns = json.loads(json.dumps(cells, default=str))  # a date becomes text
+        talk = record.target | {"columns": columns, "is_text": _listed(row, name) is None}
+        yield _keyed(row.place, talk, messages)

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['TARGETS', 'AdapterSettings', 'adapt', 'add_adapters', 'has_adapted_experts', 'shared_parts', 'merged_weight',
-           'adapted_layers', 'fixed_adapters', 'MarkerRows', 'save_for_peft']
+           'adapted_layers', 'fixed_adapters', 'adapters_off', 'MarkerRows', 'save_for_peft']
 
 # %% ../../../nbs/lib/families/chat/dora.ipynb #ae7d41ef
 from collections.abc import Iterator, Sequence
@@ -153,6 +153,21 @@ def fixed_adapters(model: nn.Module) -> Iterator[None]:
     finally:
         for adapter in adapters:
             del adapter.gain  # which uncovers the method
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """A block without gradients in which `model` is its base again."""
+    adapters: list[Any] = [part for part in model.modules() if isinstance(part, LoRA)]
+    for adapter in adapters:
+        adapter.output = lambda base, x: base(x)
+        adapter.forward = lambda weight: weight
+    try:
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        for adapter in adapters:
+            del adapter.output, adapter.forward
 
 # %% ../../../nbs/lib/families/chat/dora.ipynb #marker-rows
 class MarkerRows(nn.Module):
