@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import arithmetic, generating, language, media
+from benchmarks import arithmetic, generating, language, media, post_training
 from benchmarks.harness import Job
 from benchmarks.turns import Contender, Entry, run_wave, wait_for_turn, waves
 
-CASES = language.CASES | media.CASES | generating.CASES
+CASES = language.CASES | post_training.CASES | media.CASES | generating.CASES
 Results = dict[str, dict[str, Any]]  # by contender
 
 

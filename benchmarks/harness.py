@@ -195,6 +195,27 @@ def stock_loop(
         job.tick(loss)
 
 
+def trainer_settings(job: Job, compile: bool) -> dict[str, Any]:
+    """What makes transformers' Trainer quickest: bf16 and TF32, and no checkpointing or logs."""
+    cuda = job.device.type == "cuda"
+    return {
+        "output_dir": job.config.save_dir,
+        "max_steps": job.steps,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": job.config.grad_clip,
+        "bf16": cuda,
+        "tf32": cuda,
+        "use_cpu": not cuda,
+        "torch_compile": compile,
+        "gradient_checkpointing": False,
+        "logging_nan_inf_filter": False,
+        "logging_strategy": "no",
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
 def stock_trainer(
     job: Job,
     model: nn.Module,
@@ -214,7 +235,7 @@ def stock_trainer(
     )
     if sft is not None:
         from trl import SFTConfig as settings, SFTTrainer as kind
-    config, cuda, latest = job.config, job.device.type == "cuda", []
+    cuda, latest = job.device.type == "cuda", []
 
     class Watched(kind):
         def get_train_dataloader(self) -> Any:
@@ -228,23 +249,7 @@ def stock_trainer(
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             job.tick(latest[0])
 
-    arguments = settings(
-        config.save_dir,
-        max_steps=job.steps,
-        lr_scheduler_type="constant",
-        max_grad_norm=config.grad_clip,
-        bf16=cuda,
-        tf32=cuda,
-        use_cpu=not cuda,
-        torch_compile=compile,
-        gradient_checkpointing=False,
-        logging_nan_inf_filter=False,
-        logging_strategy="no",
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        **sft or {},
-    )
+    arguments = settings(**trainer_settings(job, compile), **sft or {})
     optimizers = job.adamw(model.to(job.device), fused=True), None
     given = {"optimizers": optimizers, "callbacks": [Ticking()]}
     if sft is None:

@@ -81,13 +81,15 @@ def nanogpt(job: Job, compile: bool) -> None:
     stock_loop(job, model, lambda batch: model(batch["inputs"], batch["labels"]), compile)
 
 
-def _peft_dora(job: Job) -> Any:
+def with_peft(job: Job) -> Any:
     from peft import LoraConfig, get_peft_model
 
     base = load_causal(job.recipe.base, job.device, allow_bf16=job.device.type == "cuda")
     base.config.use_cache, job.recipe.model = False, None
     sizes = {"r": job.config.rank, "lora_alpha": job.config.alpha}
-    adapter = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", use_dora=True, **sizes)
+    adapter = LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", use_dora=job.config.dora, **sizes
+    )
     return get_peft_model(base, adapter)
 
 
@@ -103,7 +105,7 @@ def _chat_batches(job: Job, length: int | None) -> list[Batch]:
 
 
 def chat_plain(job: Job) -> None:
-    _accumulating(job, _peft_dora(job), _chat_batches(job, min(256, job.recipe.limit)))
+    _accumulating(job, with_peft(job), _chat_batches(job, min(256, job.recipe.limit)))
 
 
 def chat_trainer(job: Job, packing: bool, compile: bool = False) -> None:
@@ -117,7 +119,7 @@ def chat_trainer(job: Job, packing: bool, compile: bool = False) -> None:
     sets = [Dataset.from_list(list(map(conversation, rows.indices))) for rows in job.rows]
     stock_trainer(
         job,
-        _peft_dora(job),
+        with_peft(job),
         sets,
         compile,
         {"packing": packing, "max_length": min(256, job.recipe.limit)},
