@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         Stopped as Stopped,
         UserError as UserError,
     )
+    from trainlib.core.prediction import predict as predict
     from trainlib.core.presets import RecipeConfig as RecipeConfig
     from trainlib.core.reporting import Reporter as Reporter
     from trainlib.core.samplers import BucketSampler as BucketSampler
@@ -77,6 +78,7 @@ _HOMES = {
     "core.config": "TrainConfig option",
     "core.descent": "Loss",
     "core.errors": "Diverged Stopped UserError",
+    "core.prediction": "predict",
     "core.presets": "RecipeConfig",
     "data.records": "Record Skip",
     "recipes.base": "Recipe",

@@ -22,7 +22,7 @@ from own_worker import (
     run,
 )
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import TensorDataset
 from toy import At, Tagger, examples, flat
 
 from trainlib import Supervised, Tensors, TrainConfig, fit
@@ -295,19 +295,11 @@ def test_randomness_that_seeding_cannot_reach_is_reported(tmp_path, capsys):
     assert run(tmp_path, classifier(), Own())["step"] == 7
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        yield torch.zeros(4), 0
-
-
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (Stream(), "__len__ and __getitem__"),
-        (datasets.Dataset.from_dict({"a": [1]}).to_iterable_dataset(), "leave out streaming"),
-        (DataLoader(Augmented()), "loader.dataset"),
         (datasets.DatasetDict(train=datasets.Dataset.from_dict({"a": [1]})), "one split"),
-        ("train.csv", "cannot use this str"),
+        ("train.csv", "This str is no data set"),
         ([], "no training"),
         ([(torch.zeros(n), 0) for n in (3, 4)], "collate_fn that pads"),
         ([(object(), 0)], "'inputs' is of type object"),

@@ -347,8 +347,13 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     model.save_pretrained("base"), words.save_pretrained("base")
     Path("reviews.csv").write_text("text,label\n" + "a b,0\nc d e,1\n" * 10)
     manual = (ROOT / "docs/own-model.md").read_text("utf-8")
+    manual = manual.replace("data_samples/", f"{ROOT.as_posix()}/data_samples/")
     found = {}
     for block in re.findall(r"(?s)```python\n(.*?)```", manual):
         exec(block.replace("distilbert/distilbert-base-uncased", "base"), found)
-    assert found["summary"]["accuracy"] > 0.9 and found["summary"]["stopped_early"]
+    assert found["summary"]["balanced_accuracy"] > 0.85
+    recalls = [
+        (found["is_face"][found["y"][found["val"]] == n] == n).float().mean() for n in (0, 1)
+    ]
+    assert sum(recalls) / 2 == pytest.approx(found["summary"]["balanced_accuracy"])
     assert torch.equal(found["tuned"].classifier.weight, found["model"].classifier.weight.cpu())

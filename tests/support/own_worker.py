@@ -1,14 +1,15 @@
 """A user's own models, criteria and data, for the tests of `fit`."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
 
-from trainlib import Supervised, TrainConfig, fit
+from trainlib import Reporter, Supervised, TrainConfig, fit
 from trainlib.core.reporting import read_log
 
 
@@ -87,7 +88,68 @@ class Thawing(Supervised):
             self.model[-1].requires_grad_(False)
 
 
+class Flowing(IterableDataset):
+    """Shuffled by the global generator, as many streams are."""
+
+    def __iter__(self):
+        data = Augmented(23)
+        return (data[index] for index in torch.randperm(len(data)).tolist())
+
+
+class Steering(Reporter):
+    """Does everything that a reporter may, and some of it by its own count."""
+
+    evaluations = 0
+
+    def on_start(self, run):
+        run.model[0].requires_grad_(False)
+
+    def on_update(self, run):
+        return {"twice": 2 * run.row["batch_loss"]}
+
+    def on_epoch(self, run):
+        if run.epoch == 1:
+            thawed = run.model[0].requires_grad_(True).parameters()
+            run.optimizer.add_param_group({"params": thawed, "lr": np.float64(0.01)})
+        return {"epoch": run.epoch}
+
+    def on_evaluation(self, run):
+        self.evaluations += 1
+        run.optimizer.param_groups[0]["lr"] *= 0.9
+        if self.evaluations == 5 and run.is_main:
+            run.stop()
+        return {"seen": self.evaluations}
+
+    def state_dict(self):
+        return {"evaluations": self.evaluations}
+
+
+def everything(folder, kind, reporters=(), **changes):
+    """A run with the user's own optimizer, and with one `kind` of all else."""
+    task = classifier()
+    weights = task.model[-1] if kind == "steering" else task.model
+    given = {"optimizer": torch.optim.SGD(weights.parameters(), 0.1, momentum=0.9)}
+    generator = torch.Generator().manual_seed(0)
+    sampler = WeightedRandomSampler(torch.arange(21.0), 27, generator=generator)
+    data = DataLoader(Augmented(), 10, sampler=sampler)
+    schedulers = torch.optim.lr_scheduler
+    if kind == "stream":
+        data = DataLoader(Flowing(), 10)
+        given["scheduler"] = lambda optimizer, updates: schedulers.OneCycleLR(optimizer, 1, updates)
+    elif kind == "plateau":
+        options = {"patience": 1, "threshold_mode": "abs"}
+        given["scheduler"] = schedulers.ReduceLROnPlateau(given["optimizer"], "max", **options)
+        changes["best_by"] = "max:in_order"  # which never improves
+    else:
+        reporters = [Steering(), *reporters]
+    settings = {"total_steps": 10, "eval_every": 2, "progress": False, "device": "cpu"} | changes
+    config = TrainConfig(save_dir=folder, **settings)
+    return fit(task, config, data, Augmented(13, seed=1), reporters, **given)
+
+
+KINDS = ["stream", "plateau", "steering"]
 RUNS = {
+    **{f"own {kind}": partial(everything, kind=kind) for kind in KINDS},
     "tempered": lambda at: run(at, Supervised(network(), Tempered())),
     "thawing": lambda at: run(at, Thawing(), micro_batch_size=2),
     "thawing sharded": lambda at: run(at, Thawing(), fsdp=True, ema_decay=0.9),

@@ -190,6 +190,11 @@ class TrainConfig:
     )
     run_name: str | None = option(None, "the run's name in trackers", free=True)
 
+    def __new__(cls, **named: object) -> Self:
+        config = super().__new__(cls)
+        vars(config)["_named"] = set() if "given" in named else set(named)  # a copy names all
+        return config
+
     def __post_init__(self) -> None:
         for name, item in self.options().items():
             object.__setattr__(self, name, checked(item, getattr(self, name)))
@@ -238,7 +243,15 @@ class TrainConfig:
 
     def replace(self, **changes: Any) -> Self:
         given = None if self.given is None else self.given | set(changes)
-        return replace(self, given=given, **changes)
+        changed = replace(self, given=given, **changes)
+        vars(changed)["_named"] = {*vars(self)["_named"], *changes}
+        return changed
+
+    def asked(self) -> set[str]:
+        """The settings that the user has named, or has made differ from their defaults."""
+        items = self.options().items()
+        changed = {name for name, item in items if getattr(self, name) != item.default}
+        return set(filter(self.was_given, changed)) | vars(self)["_named"]
 
     @property
     def examples_per_update(self) -> int:

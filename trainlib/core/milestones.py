@@ -41,7 +41,7 @@ def overruled(training: Training) -> dict[str, Any]:
         used.update(snoo_lr=None, snoo_momentum=None)
     if not training.val:
         used.update(export_weights="last", best_by=None)
-    used |= training.task.in_effect()
+    used |= training.task.in_effect() | dict.fromkeys(training.updater.overruled)
     found = {name: v for name, v in used.items() if v != getattr(config, name, v)}
     for name, value in found.items():
         asked = getattr(config, name)
@@ -153,8 +153,16 @@ def held_out_measures(training: Training, most: int | None = None) -> Measures:
 
 
 def _report(training: Training, measures: Measures) -> None:
-    for reporter in training.reporters if measures else ():
-        reporter.evaluation({"step": training.step, **measures})
+    """Act on an evaluation, unless that was done before the run was saved, and then log it."""
+    counters = training.counters
+    row = {"step": training.step, **measures}
+    is_last = training.is_over
+    if counters.acted[0] != training.step:
+        if training.updater.on_plateau and training.step:
+            training.updater.scheduler.step(row[training.config.best_by.partition(":")[2]])
+        counters.acted = training.step, training.act("on_evaluation", row)
+    for reporter in training.reporters if is_last or not training.is_over else ():
+        reporter.evaluation(row | counters.acted[1])
 
 
 def _score(training: Training) -> None:
@@ -171,7 +179,7 @@ def _score(training: Training) -> None:
     if config.patience and history and not training.is_over:
         best = min(sorted(history), key=lambda step: ranked(config.best_by, history[step]))
         if sum(step > best for step in history) >= config.patience:
-            training.stopped_early = True
+            training.counters.stopped = True
             notice(
                 f"Stopping early at step {step} of {training.schedule.total}: {name} has not "
                 f"improved on {history[best].get(name, math.nan):.4g} at step {best}. "
@@ -180,13 +188,15 @@ def _score(training: Training) -> None:
     checkpoints = training.checkpoints
     is_main = training.hardware.is_main  # which has the checkpoints
     improved = is_main and ranked(config.best_by, measures) < checkpoints.rank(checkpoints.best())
-    if training.hardware.from_main(improved) or training.stopped_early:
+    if training.hardware.from_main(improved):
+        training.save()
+    if not training.is_over:  # the last row is of all the examples
+        _report(training, measures)
+    if training.counters.stopped:
         training.save()
     if is_main:
         count = min(len(training.sets["val"]), config.eval_examples)
         checkpoints.set_measures(step, measures | {"examples": count})
-    if not training.is_over:  # the last row is of all the examples
-        _report(training, measures)
 
 
 def write_export(task: Task, config: TrainConfig, facts: Summary) -> None:
@@ -218,7 +228,7 @@ def _preview(training: Training) -> None:
 def milestone(training: Training) -> None:
     """Save, evaluate, preview and prune, as far as each is due at this step."""
     config = training.config
-    if training.is_save_step(training.step):
+    if training.is_save_step(training.step) or training.counters.stopped:
         training.save()
     with training.saving_on_error():
         if training.val and _is_due(training, config.eval_every):
@@ -244,7 +254,8 @@ def finish(training: Training) -> Summary:
     step = last = training.step
     hardware.wait()
     training.load_weights(last)
-    _report(training, measures := held_out_measures(training))
+    if measures := held_out_measures(training):
+        _report(training, measures)
     # Only the main rank has the logs.
     diverged = hardware.from_main(hardware.is_main and bool(_sign_of_divergence(folder)))
     if hardware.is_main and not diverged:
@@ -257,7 +268,7 @@ def finish(training: Training) -> Summary:
     summary = facts | {
         "total_steps": last,
         **passes,
-        "stopped_early": training.stopped_early,
+        "stopped_early": last < training.schedule.total,
         "updates_skipped": counters.skipped,
         "examples_used": len(training.train),
         "examples_skipped": sum(examples.skipped for examples in training.sets.values()),

@@ -192,6 +192,10 @@ def _for_muon(model: nn.Module, spared: Sequence[str]) -> dict[Tensor, bool]:
 class Updater:
     """The optimizers of a model's weights, with everything else that follows them."""
 
+    overruled: frozenset[str] = frozenset()  # the settings that it does not follow
+    scheduler: Any = None  # of torch, which steps after each update, or else `on_plateau`
+    on_plateau = False
+
     def __init__(
         self,
         model: nn.Module,
@@ -256,6 +260,11 @@ class Updater:
     def set_lr(self, lr: float) -> None:
         for group in self.param_groups:
             group["lr"] = lr
+
+    def rates(self) -> dict[str, float]:
+        """The log's columns for the learning rate: one, or one for each of a user's groups."""
+        groups = enumerate(self.param_groups[: None if self.overruled else 1], 1)
+        return {f"lr_{n}" if n > 1 else "lr": float(group["lr"] or 0) for n, group in groups}
 
     def step(self) -> None:
         """Apply the gradients that the weights hold."""

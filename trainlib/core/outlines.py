@@ -28,8 +28,9 @@ from torch.utils.data import Dataset
 from .datasets import SAMPLED, Items
 from .errors import UserError, notice
 from .hardware import DEVICE_NAME
+from .state import Training
 from .supervised import Supervised, in_fp32
-from .task import Examples, Task, is_recipe
+from .task import Examples, is_recipe
 
 # %% ../../nbs/lib/core/outlines.ipynb #698dfefb
 Outline = dict[str, str | None]
@@ -194,9 +195,9 @@ class _Describer(Outline):
                     self.code(f"{name}: {word}", method, owner)
 
 
-def outline_of(task: Task, sets: Mapping[str, Examples]) -> Outline:
-    """What a run records of the task and of the data `sets` that `fit` was given."""
-    if is_recipe(task):
+def outline_of(training: Training) -> Outline:
+    """What a run records of the objects that `fit` was given."""
+    if is_recipe(task := training.task):
         return {}
     outline = _Describer()
     outline.value("model", task.model)
@@ -205,7 +206,18 @@ def outline_of(task: Task, sets: Mapping[str, Examples]) -> Outline:
         if "criterion" not in outline:
             outline.instance("criterion", task.criterion, "__call__")
     outline.code("the task", type(task).loss, task)
-    for name, examples in sets.items():
+    updater = training.updater
+    outline["what the optimizer and the scheduler overrule"] = _digest(sorted(updater.overruled))
+    outline["sampler"] = _digest([rows.indices for rows in getattr(training.sampler, "first", ())])
+    if updater.overruled:
+        outline["optimizer"] = type(updater.optimizers[0]).__name__
+        for number, group in enumerate(updater.param_groups, 1):
+            for key in group.keys() - {"params", "fused"}:
+                outline.value(f"the {key} of the optimizer's group {number}", group[key])
+        outline["scheduler"] = "None"
+    if updater.scheduler:
+        outline.instance("scheduler", updater.scheduler, "step")
+    for name, examples in training.sets.items():
         if isinstance(examples, Items):
             outline |= _data(name, examples.dataset)
         elif not examples.fingerprint:

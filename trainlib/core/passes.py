@@ -199,7 +199,12 @@ class Passes:
     _told_of_norms = False
 
     def __init__(
-        self, objective: Objective, examples: Examples, hardware: Hardware, config: TrainConfig
+        self,
+        objective: Objective,
+        examples: Examples,
+        hardware: Hardware,
+        config: TrainConfig,
+        sampler: BucketSampler | None = None,
     ) -> None:
         self.objective = objective
         self.wrapped: nn.Module = objective  # on several ranks, by DDP
@@ -210,7 +215,9 @@ class Passes:
         self.sharded = config.fsdp and hardware.ranks > 1
         self.scaler = torch.amp.GradScaler("cuda", enabled=hardware.precision == "fp16")
         self.whole = min(config.examples_per_update, len(examples))
-        self.sampler = BucketSampler(examples.buckets(), self.whole, config.seed, examples.spill)
+        self.sampler = sampler or BucketSampler(
+            examples.buckets(), self.whole, config.seed, examples.spill
+        )
         self.share = math.ceil(self.whole / hardware.ranks)
         self.size = min(config.micro_batch_size or self.share, self.share)  # of a micro-batch
         norms = [m for m in objective.modules() if getattr(m, "track_running_stats", False)]

@@ -57,6 +57,8 @@ class BucketSampler:
     Each pass over it is a new epoch. `rows(step)` gives any update's batch with no iterating.
     """
 
+    is_stream = False  # whether its epochs have no known length
+
     def __init__(
         self, buckets: ArrayLike, batch_size: int, seed: int = 0, spill: bool = False
     ) -> None:

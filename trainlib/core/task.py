@@ -22,7 +22,7 @@ from .checkpoints import save_weights, weights_of
 from .descent import Loss
 from .errors import UserError
 from .optimizers import State, Updater, Weights
-from .samplers import Indices, Rows
+from .samplers import Indices, Rows, spaced
 
 # %% ../../nbs/lib/core/task.ipynb #b9050282
 IGNORE = -100  # the label of a position that is not a target
@@ -117,6 +117,12 @@ class Examples(ABC):
     def most_rows(self, bucket: int) -> int:
         """The most rows of a bucket in a micro-batch, where memory cannot be found by trying."""
         return sys.maxsize
+
+    def alike(self, most: int) -> Rows:
+        """Up to `most` examples for a trial, spread over the highest bucket."""
+        buckets = self.buckets()
+        indices = np.flatnonzero(buckets == buckets.max())
+        return Rows(indices[spaced(len(indices), most)], int(buckets.max()))
 
     def planned_batches(self, plan: Iterable[Rows], at_once: int) -> Iterator[Batch]:
         """The batch of each of `plan`. The loop takes `at_once` of them with no pause between."""

@@ -6,24 +6,34 @@ __all__ = ['update', 'check_fusable', 'fit', 'run_training']
 # %% ../../nbs/lib/core/trainer.ipynb #74f28e2f
 import math
 import time
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from . import upgrade
 from .checkpoints import Checkpoints, load_weights
 from .config import TrainConfig
-from .datasets import Collate, Items, as_examples, loading_ahead
-from .errors import Stopped, UserError, notice, releasing_memory, say, stop_requests
+from .datasets import Collate, Items, loading_ahead
+from trainlib.core.errors import (
+    Stopped,
+    UserError,
+    notice,
+    refuse,
+    releasing_memory,
+    say,
+    stop_requests,
+)
 from .evaluation import study
 from .files import Manifest, write_json
 from .hardware import Hardware
+from .loaders import for_training, held_out
 from trainlib.core.milestones import (
     Summary,
     failure,
@@ -35,7 +45,9 @@ from trainlib.core.milestones import (
     warn_of_jump,
     write_export,
 )
+from .optimizers import Updater
 from .outlines import Outline, check_outline, outline_of, tell_of_sampling
+from .own_optimizer import GivenOptimizer, GivenScheduler, OwnUpdater
 from .passes import divisor, fit_to_memory, read, recomputing
 from trainlib.core.reporting import (
     CsvLogs,
@@ -57,7 +69,7 @@ from trainlib.core.runs import (
     take_over,
     write_record,
 )
-from .state import Training, end_training, refuse
+from .state import Training, end_training
 from .supervised import CRITERION
 from .task import Examples, Measures, Task, data_fingerprint, is_recipe
 
@@ -70,16 +82,18 @@ def update(training: Training, stop: bool = False) -> tuple[Measures, bool]:
     passes = training.passes
     updater = training.updater
     step = training.step + 1
-    count = training.train.targets(training.sampler.rows(step))
     lr = training.schedule(step)
     updater.set_lr(lr)
+    rates = updater.rates()
 
     # A fused update that fails has moved some of the weights, so it cannot be saved.
     with updater.fusing() if config.fused_backward else training.saving_on_error():
         try:
+            count = training.train.targets(training.sampler.rows(step))
             sums = passes.accumulate(step, count)
             passes.scaler.unscale_(updater)  # type: ignore[arg-type]
-            norm = get_total_norm([w.grad for w in passes.weights if w.grad is not None])
+            grads = [w.grad for w in passes.weights if w.grad is not None]
+            norm = get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
             if training.sharded:
                 norm = norm.full_tensor()  # type: ignore[attr-defined]
             if config.grad_clip:
@@ -104,6 +118,8 @@ def update(training: Training, stop: bool = False) -> tuple[Measures, bool]:
     else:
         passes.discard()
     passes.scaler.update()
+    if updater.scheduler and not updater.on_plateau:
+        updater.scheduler.step()
 
     loss = float(sums["loss"] / divisor(task, sums.get("_terms", sums["count"])))
     training.counters.count(loss, count, applied)
@@ -111,7 +127,7 @@ def update(training: Training, stop: bool = False) -> tuple[Measures, bool]:
         "step": step,
         "batch_loss": loss,
         "avg_loss": training.counters.avg_loss,
-        "lr": lr,
+        **rates,
         "grad_norm": math.nan if config.fused_backward else float(sums["grad_norm"]),
         "skipped": training.counters.skipped,
     }
@@ -146,6 +162,10 @@ def _loop(training: Training) -> None:
             seconds = time.perf_counter() - began
             counters.update_seconds += seconds
             speed += ((counters.targets - targets_before) / seconds - speed) * (0.1 if speed else 1)
+            # Nothing is saved if these fail, since a continued run would go on without them.
+            row |= training.act("on_update", row)
+            if training.step % len(training.sampler) == 0:
+                row |= training.act("on_epoch", row)
             with training.saving_on_error():
                 for reporter in training.reporters:
                     reporter.update(dict(row), Pace(speed, training.peak_memory()))
@@ -169,15 +189,20 @@ def fit(
     val: Examples | Dataset[Any] | Sized | None = None,
     reporters: Sequence[Reporter] = (),
     *,
+    optimizer: GivenOptimizer = None,
+    scheduler: GivenScheduler = None,
+    sampler: Iterable[Any] | None = None,
     collate_fn: Collate = None,
     val_collate_fn: Collate = None,
     num_workers: int = 0,
 ) -> Summary:
     """Train `task`, or continue the run in `config.save_dir`, and return its summary.
 
-    `train` and `val` are `Examples`, or data sets with `__len__` and `__getitem__`, for which
-    `collate_fn` and `num_workers` mean what they do in a `DataLoader`. `val_collate_fn` takes the
-    place of `collate_fn` for `val`.
+    `train` and `val` are data sets, streams, `DataLoader`s or `Examples`. `sampler`, `collate_fn`
+    and `num_workers` mean what they do in a `DataLoader`, and `sampler` may also give batches.
+    `val_collate_fn` takes the place of `collate_fn` for `val`.
+    `optimizer` is one of torch's, or a function from the model to one. `scheduler` is one of
+    torch's, or a function from the optimizer and the number of updates to one.
     The model is left in evaluation mode, with the weights that were exported.
 
     >>> import torch
@@ -191,19 +216,33 @@ def fit(
     """
     if not isinstance(task, Task):
         raise UserError("fit needs a Task. For a module, give it Supervised(model, criterion).")
-    sets = [train := as_examples(train, collate_fn)]
-    if val is not None:
-        sets.append(as_examples(val, val_collate_fn or collate_fn))
+    if isinstance(optimizer, type) or isinstance(scheduler, type):
+        raise UserError("The optimizer or the scheduler is a class. Make one, or give a function.")
+    own = partial(OwnUpdater, optimizer, scheduler, config.asked(), task)
+    if isinstance(train, DataLoader):
+        num_workers = num_workers or train.num_workers
+    train, order, config = for_training(train, collate_fn, sampler, config)
+    if order and order.is_stream:  # which only this process can read on
+        num_workers = 0
+    sets = [train] if val is None else [train, held_out(val, val_collate_fn, train)]
     with releasing_memory(), loading_ahead(sets, num_workers) as sets:
         data_fingerprint(*sets)  # data that cannot be read is refused before a folder is made
-        if val is not None and not val_collate_fn and isinstance(train, Items) and train.mixes():
+        judged = sets[-1] if isinstance(val, DataLoader) else train
+        if val is not None and not val_collate_fn and isinstance(judged, Items) and judged.mixes():
             raise UserError(
                 "collate_fn mixes the examples of a batch, as mixup does, so val_loss would not be "
                 "that of the held-out examples. Give fit a val_collate_fn that does not mix, such "
                 "as torch.utils.data.default_collate."
             )
         with claim(config, Hardware.join(config.device)) as config:
-            summary = run_training(Training(task, config, *sets), reporters, bool(val_collate_fn))
+            training = Training(
+                task,
+                config,
+                *sets,
+                sampler=order,
+                updater=own if optimizer or scheduler else Updater,
+            )
+            summary = run_training(training, reporters, bool(val_collate_fn))
     end_training(task)
     return summary
 
@@ -227,14 +266,22 @@ def run_training(
             "total_steps or epochs, or leave resume out and use a new save_dir."
         )
     finished = (not source or step == total) and _is_finished(folder, step, total)
-    outline = outline_of(task, training.sets)
+    outline = outline_of(training)
     if record_so_far(run):
         _compare(training, run, outline, finished, has_val_collate)
     if finished:
         return _finished(training)
+    training.given = reporters
+    with hardware.keeping_randomness():
+        training.act("on_start", {})
+    training.reporters_state()  # what cannot be saved is refused now
+    training.follow_switches()
     if step:
         training.restore(step, Checkpoints(run))
-    if source and step < total:
+        training.counters.stopped &= not source
+    if getattr(training.updater.scheduler, "total_steps", total) < total:
+        raise UserError(f"The scheduler ends before the run's {total} updates. Make it as long.")
+    if source and step < total and not training.updater.overruled:
         warn_of_jump(run, step, training.schedule(step + 1))
     if hardware.is_main:
         shown = [Progress(), LivePlot()] if in_notebook() else [Progress()]
@@ -254,8 +301,8 @@ def run_training(
         if hardware.is_main:
             take_over(run.resolve(), step, folder)
             data = data_fingerprint(training.train, training.val)
-            held_out = training.val.fingerprint if training.val else ""
-            write_record(config, data, overruled(training), held_out, outline, task.recorded)
+            of_val = training.val.fingerprint if training.val else ""
+            write_record(config, data, overruled(training), of_val, outline, task.recorded)
             training.folder_stat = folder.stat()
             stack.callback(_settle_outline, training, outline)
         for reporter in training.reporters:
@@ -284,7 +331,7 @@ def _compare(
 
 def _settle_outline(training: Training, outline: Outline) -> None:
     """What has changed while the run trained is no setting, and is not compared next time."""
-    later = outline_of(training.task, training.sets)
+    later = outline_of(training)
     kept = {name: value if later.get(name) == value else None for name, value in outline.items()}
     if kept != outline and (record := record_so_far(training.folder)):
         write_json(training.folder / "config.json", record | {"outline": kept})
@@ -299,11 +346,12 @@ def _headline(training: Training) -> str:
     used = {"compiled": hardware.compile, "CUDA graphs": passes.replayer, "sharded": passes.sharded}
     how = ", ".join([hardware.precision, *filter(used.get, used)])
     at_once = passes.rows_of(int(passes.sampler.buckets.min()), passes.size)
+    data = "a stream" if training.sampler.is_stream else f"{len(training.train):,} examples"
     start = f"; continuing from step {training.step}" if training.step else ""
     return (
         f"{size} parameters on {hardware.ranks} x {hardware.device.type}, {how}\n"
         f"{training.schedule.total:,} updates of {training.config.examples_per_update} from "
-        f"{len(training.train):,} examples, {at_once} at a time{start}"
+        f"{data}, {at_once} at a time{start}"
     )
 
 # %% ../../nbs/lib/core/trainer.ipynb #finished
