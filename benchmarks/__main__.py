@@ -58,7 +58,7 @@ def report(case: str, results: Results, peak: float) -> bool:
         )
         share = f"{result['rate'] * operations / peak:.1%}" if operations else ""
         print(
-            f"| {case} | {name} | {result['rate']:,.0f} {result['unit']}/s "
+            f"| {case} | {name} | {result['rate']:,.1f} {result['unit']}/s "
             f"({min(result['rates']):,.0f} to {max(result['rates']):,.0f}) "
             f"| {lead(first, result):.2f} | {share} | {result['peak_memory_gb']:.2f} GB "
             f"| {result['start_up_seconds']:.0f} s | {result['compile_seconds']:.0f} s "

@@ -10,7 +10,7 @@ import torch
 
 import trainlib
 from trainlib import Supervised, Tensors
-from trainlib.commands.evaluate import _margins
+from trainlib.commands.evaluate import _without_each
 from trainlib.commands.main import main
 from trainlib.core.errors import UserError
 from trainlib.core.hardware import Hardware
@@ -22,9 +22,12 @@ def test_an_export_is_judged_as_its_run_is_and_the_base_as_step_0(name, trained,
     data, run = trained(name)
     export, out = shutil.copytree(run / "export", tmp_path / "alone"), tmp_path / "p.jsonl"
     found = trainlib.evaluate(export, data, out=out)
-    assert {"step": 4} | found == pytest.approx(trainlib.evaluate(run, data), rel=1e-4, abs=1e-6)
+    of_run = trainlib.evaluate(run, data)
+    of_run.pop("general_loss_base", None)  # which only the run's log knows
+    assert {"step": 4} | found == pytest.approx(of_run, rel=1e-4, abs=1e-6)
     assert found["val_loss_low"] < found["val_loss"] < found["val_loss_high"]
     measures = [key for key in read_log(run / "eval_log.csv") if key in found]
+    measures = set(measures) - {"general_loss"}  # which is not of these examples
     assert all(found[f"{key}_low"] <= found[key] <= found[f"{key}_high"] for key in measures)
     rows = [json.loads(line) for line in out.read_text("utf-8").splitlines()]
     assert len(rows) == found["examples"] and list(rows[0]) == ["input", "target", "prediction"]
@@ -48,7 +51,7 @@ def test_the_interval_of_a_mean_is_the_textbooks(count):
     for seed in range(20):
         values = 10 + torch.randn(count, 1, generator=torch.Generator().manual_seed(seed))
         data = Tensors(inputs=values, targets=torch.zeros(count, 1))
-        margins.append(_margins(task, data, Hardware.join("cpu"), 500)["val_loss"])
+        margins.append(_without_each(task, data, Hardware.join("cpu"), 500)["val_loss"].std())
     assert np.mean(margins) == pytest.approx(2 / count**0.5, rel=0.15)
 
 

@@ -108,7 +108,7 @@ def test_a_base_held_in_bf16_is_merged_in_fp32_where_that_matters(kind, tmp_path
     for name, lr, dtype in [("light", 1e-4, torch.float32), ("heavy", 1e-2, torch.bfloat16)]:
         run = tmp_path / name
         with monkeypatch.context() as on_a_gpu:
-            on_a_gpu.setattr("trainlib.recipes.chat.is_modern_gpu", lambda device: True)
+            on_a_gpu.setattr("trainlib.recipes.tuning.is_modern_gpu", lambda device: True)
             tune(tmp_path, SKY, name, lr=lr)
             by_default = stored(run)
             assert AutoModelForCausalLM.from_pretrained(run / "export").dtype == dtype

@@ -21,7 +21,7 @@ def test_a_log_is_cut_back_to_the_checkpoint_and_keeps_its_columns(tmp_path):
     write(tmp_path, 0, [1, 2, 3], a=0.1, b=2)
     with (tmp_path / "train_log.csv").open("a") as log:
         log.write("4,0.\0\0")
-    assert write(tmp_path, 2, [3], b=3, new=4) == "step,a,b\n1,0.1,2\n2,0.1,2\n3,,3\n"
+    assert write(tmp_path, 2, [3], b=3, new=4) == "step,a,b,new\n1,0.1,2,\n2,0.1,2,\n3,,3,4\n"
     assert read_log(tmp_path / "train_log.csv")["b"] == [2, 2, 3]
     assert write(tmp_path, 0, [1], new=4) == "step,new\n1,4\n"
 

@@ -24,6 +24,10 @@ LESSONS = [  # 08 profiles a card's kernels, and 09 uses CUDA only if there are 
 ]
 
 
+def reward_for(name):
+    return {"reward": small.VARIETY} if name == "grpo" else {}
+
+
 @pytest.fixture(scope="module", params=recipe_names())
 def name(request):
     return request.param
@@ -38,7 +42,8 @@ def data(name, tmp_path_factory):
 def run(name, data):
     """Stopped half-way on CUDA, and continued there. A copy of the first half lies beside it."""
     folder, kind = data.with_name("run"), find_recipe(name)
-    config = kind.config_class.from_preset("smoke", data_path=data, save_dir=folder, **ON_CUDA)
+    given = {"data_path": data, "save_dir": folder} | ON_CUDA | reward_for(name)
+    config = kind.config_class.from_preset("smoke", **given)
     with pytest.raises(Stopped):
         kind.train(config, [At(2)])
     shutil.copytree(folder, folder.with_name("half"))
@@ -53,10 +58,11 @@ def test_a_run_trains_continues_and_previews(name, run):
     assert next(find_recipe(name).load(run).model.parameters()).is_cuda
 
 
-def test_it_evaluates_alike_on_cuda_and_on_a_cpu(run):
+def test_it_evaluates_alike_on_cuda_and_on_a_cpu(name, run):
     expected = read_json(run / "summary.json")["val_loss"]
-    assert trainlib.evaluate(run, device="cuda")["val_loss"] == pytest.approx(expected, rel=1e-3)
-    assert trainlib.evaluate(run, device="cpu")["val_loss"] == pytest.approx(expected, rel=0.03)
+    for device, tolerance in {"cuda": 1e-3, "cpu": 0.03}.items():
+        found = trainlib.evaluate(run, device=device, **reward_for(name))
+        assert found["val_loss"] == pytest.approx(expected, rel=tolerance)
 
 
 def test_a_cpu_continues_it(name, data, run):

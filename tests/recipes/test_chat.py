@@ -19,7 +19,7 @@ from trainlib.core.samplers import Rows
 from trainlib.core.task import IGNORE, token_loss
 from trainlib.data.tokenizers import train_tokenizer
 from trainlib.families.chat import tuning
-from trainlib.families.chat.causal import continue_prompts, last_logits, load_causal, one_row_loss
+from trainlib.families.chat.causal import continue_prompts, last_logits, load_causal, token_losses
 from trainlib.families.chat.tuning import AdaptedLinear
 from trainlib.families.gpt.model import GPT, GPTShape
 from trainlib.families.gpt.qwen import save_gpt
@@ -434,7 +434,7 @@ def test_a_packed_batch_has_the_same_loss_and_gradients(tmp_path, kind):
     labels = torch.tensor([[no, 9, 1, no, 4, 1], [9, 1, no, no, no, no], [no, no, 8, 1, no, no]])
     weight, weights = torch.tensor([1.0, 0.5, 2.0]), list(model.parameters())
     plain = token_loss(last_logits(model, ids, 6), labels, weight)
-    packed = one_row_loss(model, ids, labels, weight)
+    packed = token_losses(model, ids, labels).sum(1) @ weight
     torch.testing.assert_close(packed, plain)
     gradients = [torch.autograd.grad(loss, weights) for loss in (packed, plain)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

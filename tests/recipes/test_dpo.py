@@ -97,6 +97,12 @@ def test_what_is_no_pair_is_skipped(write, row):
     assert [type(one) for one in pairs_in(write, [row])] == [Skip]
 
 
+@pytest.mark.parametrize("prompt", [{"prompt": ""}, {"prompt": None}, {}])
+def test_a_row_with_no_prompt_is_skipped_and_the_others_are_read(write, prompt):
+    rows = [prompt | {"chosen": "Yes", "rejected": "No"}, PAIRS[0]]
+    assert [isinstance(one, Skip) for one in pairs_in(write, rows)] == [True, False]
+
+
 def tune(folder, name="run", rows=PAIRS, **fields):
     if not (folder / "base").exists():
         save_base(folder / "base", tokenizer_for("smollm2"))

@@ -29,7 +29,7 @@ def test_gemma_3_gets_fp32_and_a_notice_on_a_t4(trained, tmp_path, monkeypatch, 
 
 def test_a_base_that_will_be_sharded_stays_off_the_device(trained, monkeypatch):
     loaded = chat.ChatRecipe.load(trained("chat")[1], device="cpu")
-    monkeypatch.setattr(chat, "pick_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr("trainlib.recipes.tuning.pick_device", lambda name: torch.device("meta"))
     for fsdp, place in ((False, "meta"), (True, "cpu")):
         recipe = chat.ChatRecipe(loaded.config.replace(fsdp=fsdp), loaded.assets)
         for task in (recipe, _whole_copy(recipe)):

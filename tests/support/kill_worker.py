@@ -81,6 +81,8 @@ if __name__ == "__main__":
     dice, folder, killed = random.Random(0), root / "killed", []
     assert os.waitpid(start(root / "whole", *job), 0)[1] == 0
     first = ["assets", *["cache"] * (root / "whole/cache").exists(), "save", "update"]
+    if job[0] == "grpo":  # it caches only its records, and those come before its assets
+        first[:2] = "cache", "assets"
     middle = [dice.choice(["save", "update"]) for _ in range(count - len(first) - 1)]
     for number, moment in enumerate([*first, *middle, "export"]):
         if moment == "update":

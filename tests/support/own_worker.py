@@ -168,4 +168,5 @@ def logs(folder):
 def assert_close_logs(one, other):
     for name in ("train_log.csv", "eval_log.csv"):
         for column, values in read_log(one / name).items():
-            assert read_log(other / name)[column] == pytest.approx(values, rel=1e-4, abs=1e-6)
+            close = pytest.approx(values, rel=1e-4, abs=1e-6, nan_ok=True)  # an empty cell is NaN
+            assert read_log(other / name)[column] == close

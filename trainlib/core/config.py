@@ -96,8 +96,15 @@ def checked(item: Option[Any], value: object) -> Any:
     return str(expanded(value)) if value.startswith("~") else value
 
 # %% ../../nbs/lib/core/config.ipynb #f43340ce
+class _Named:  # a class apart, so that help still shows the settings as the signature
+    def __new__(cls, **named: object) -> Self:
+        config = super().__new__(cls)
+        vars(config)["_named"] = set() if "given" in named else set(named)  # a copy names all
+        return config
+
+
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig:
+class TrainConfig(_Named):
     """Everything that the training loop needs to know."""
 
     # The names that the user set, as opposed to a preset. None means all of them.
@@ -189,11 +196,6 @@ class TrainConfig:
         (), "any of tensorboard, wandb and comet", free=True
     )
     run_name: str | None = option(None, "the run's name in trackers", free=True)
-
-    def __new__(cls, **named: object) -> Self:
-        config = super().__new__(cls)
-        vars(config)["_named"] = set() if "given" in named else set(named)  # a copy names all
-        return config
 
     def __post_init__(self) -> None:
         for name, item in self.options().items():

@@ -203,9 +203,9 @@ class Updater:
         not_for_muon: Sequence[str] = (),
         extra: Weights | None = None,
     ) -> None:
-        self._config = config
-        self._all = dict(model.named_parameters(), **extra or {})
-        self.names = {weight: name for name, weight in self._all.items()}
+        self.config = config
+        self.by_name = dict(model.named_parameters(), **extra or {})
+        self.names = {weight: name for name, weight in self.by_name.items()}
         self._device = next(weight.device for weight in self.names if weight.requires_grad)
         self._adamw = _adamw_for(config.optimizer, self._device)
         self._for_muon = _for_muon(model, not_for_muon) if config.optimizer == "muon" else {}
@@ -215,7 +215,7 @@ class Updater:
         self.admit((), {})
 
     def _optimizers(self, weights: list[Tensor]) -> Iterator[Optimizer]:
-        config = self._config
+        config = self.config
         if rest := [weight for weight in weights if weight not in self._for_muon]:
             groups = [
                 {"params": [w for w in rest if w.ndim >= 2], "weight_decay": config.weight_decay},
@@ -231,8 +231,8 @@ class Updater:
 
     def admit(self, earlier: Collection[str], memory: Weights) -> None:
         """Follow the weights that train now and those that did `earlier`, from their `memory`."""
-        config = self._config
-        self.weights = {k: w for k, w in self._all.items() if w.requires_grad or k in earlier}
+        config = self.config
+        self.weights = {k: w for k, w in self.by_name.items() if w.requires_grad or k in earlier}
         self.ema = EMA(self.weights, config.ema_decay) if config.ema_decay else None
         outer = config.snoo_every, config.snoo_lr, config.snoo_momentum
         self.snoo = SNOO(self.weights, *outer) if config.snoo_every else None
@@ -268,7 +268,7 @@ class Updater:
 
     def step(self) -> None:
         """Apply the gradients that the weights hold."""
-        if not self._config.fused_backward:
+        if not self.config.fused_backward:
             if self.clipper:
                 grads = [
                     w.new_zeros(1) if w.grad is None else w.grad for w in self.weights.values()

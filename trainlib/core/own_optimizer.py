@@ -37,7 +37,7 @@ class OwnUpdater(Updater):
         *usual: Any,
     ) -> None:
         super().__init__(*usual)
-        config = self._config
+        config = self.config
         if optimizer := optimizer or getattr(scheduler, "optimizer", None):
             self.optimizers = [optimizer(task.model) if callable(optimizer) else optimizer]
             self.overruled |= _OF_OPTIMIZER
@@ -71,7 +71,7 @@ class OwnUpdater(Updater):
 
     def set_lr(self, lr: float) -> None:
         for group in () if "schedule" in self.overruled else self.param_groups:
-            group["lr"] = group.setdefault("initial_lr", group["lr"]) * lr / self._config.lr
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * lr / self.config.lr  # type: ignore[operator]
 
     def state_dict(self) -> State:
         try:
@@ -89,7 +89,7 @@ class OwnUpdater(Updater):
     def load_state_dict(self, state: State, average: Weights) -> None:
         self.applied = state["applied"]
         self.admit(state["trained"], state["own"] | average)
-        groups = ([self._all[name] for name in names] for names in state["names"])
+        groups = ([self.by_name[name] for name in names] for names in state["names"])
         self.own.param_groups = [{"params": weights} for weights in groups]
         self.own.load_state_dict(state["optimizer"])
         if self.scheduler:

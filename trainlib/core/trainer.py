@@ -235,14 +235,12 @@ def fit(
                 "as torch.utils.data.default_collate."
             )
         with claim(config, Hardware.join(config.device)) as config:
-            training = Training(
-                task,
-                config,
-                *sets,
-                sampler=order,
-                updater=own if optimizer or scheduler else Updater,
+            kind = own if optimizer or scheduler else Updater
+            summary = run_training(  # a variable here would keep it in memory after an interrupt
+                Training(task, config, *sets, sampler=order, updater=kind),
+                reporters,
+                bool(val_collate_fn),
             )
-            summary = run_training(training, reporters, bool(val_collate_fn))
     end_training(task)
     return summary
 

@@ -312,7 +312,8 @@ class TuningRecipe(Recipe[_C]):
 
     def sparing_memory(self, inputs: Tensor, labels: Tensor) -> AbstractContextManager[None]:
         """A row cannot be cut into micro-batches, so a long one keeps only each block's input."""
-        if inputs.is_cuda or self.config.gradient_checkpointing or not torch.is_grad_enabled():
+        must_not_read = inputs.device.type not in ("cpu", "mps")
+        if must_not_read or self.config.gradient_checkpointing or not torch.is_grad_enabled():
             return nullcontext()
         is_long = max(inputs.size(1), int((labels != IGNORE).sum()) / 2) > PASS_TOKENS
         return recomputing(self.blocks()) if is_long else nullcontext()

@@ -66,7 +66,7 @@ def test_a_long_conversation_is_recomputed_and_learns_the_same(tmp_path, monkeyp
 
     fields = write_rows(tmp_path, 1100, count=2)
     little, losses = train("recomputed")
-    monkeypatch.setattr("trainlib.recipes.chat.PASS_TOKENS", 2000, raising=False)
+    monkeypatch.setattr("trainlib.recipes.tuning.PASS_TOKENS", 2000)
     much, plain = train("plain")
     assert little < 0.7 * much and losses == pytest.approx(plain, rel=1e-4)
 

@@ -276,6 +276,8 @@ def _keyed(place: str, talk: dict[str, Any], opening: list[Message]) -> Record:
 
 def _preference(row: Row, questions: Sequence[str]) -> Record | Skip:
     asked = [name for name in questions if row.get(name)][:1]
+    if not (asked or _listed(row, row.layout[0]) or "Human: " in str(row.get(row.layout[0]))):
+        return Skip(row.place, "no prompt; if it is in another column, set text_column")
     chosen, rejected = sides = [
         _record(row._replace(layout=[*asked, n]), False) for n in row.layout
     ]
