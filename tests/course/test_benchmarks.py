@@ -47,3 +47,17 @@ def test_contenders_share_a_card_as_far_as_they_fit():
 @pytest.mark.slow
 def test_every_contender_runs_on_a_cpu_and_learns_alike():
     subprocess.run([sys.executable, "-m", "benchmarks", "--cpu"], cwd=ROOT, check=True)
+
+
+def test_the_gpu_command_writes_each_verdict_and_keeps_to_its_time(tmp_path, monkeypatch):
+    from benchmarks import gpu
+
+    jobs = {"quick": ["this"], "broken": ["no_such_module"]}
+    jobs |= {"endless": ["timeit", "while True: pass"], "late": ["this"]}
+    monkeypatch.setattr(gpu, "jobs_of", lambda *_: jobs)
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    assert gpu.main(["--out", str(tmp_path), "--minutes", "0.1"]) == 1
+    lines = (tmp_path / "results.txt").read_text().splitlines()[1:]
+    verdicts = [line.split(": ")[1].partition(" after")[0] for line in lines]
+    assert verdicts == ["passed", "FAILED", "OUT OF TIME", "NOT BEGUN", "NOT BEGUN"]
+    assert "no_such_module" in (tmp_path / "broken.log").read_text()
