@@ -26,7 +26,7 @@ def prose(page):
 def test_every_link_in_a_copy_of_the_course_leads_somewhere(tmp_path):
     folder = tmp_path / "мой курс"
     assert main(["lessons", str(folder)]) == 0
-    assert len(list(folder.glob("nbs/0*.ipynb"))) == 13
+    assert len(list(folder.glob("nbs/0*.ipynb"))) == 14
     for page in [*folder.rglob("*.ipynb"), *folder.rglob("*.md")]:
         for link in re.findall(r'(?:\]\(|<img src=")([^:)#"]+)[)#"]', prose(page)):
             assert (page.parent / link).exists(), (page, link)

@@ -10,15 +10,20 @@ from places import ROOT
 
 
 def test_lesson_08_passes_rounding_and_trips_on_skipped_work(tmp_path, monkeypatch):
-    monkeypatch.setenv("KINETO_LOG_LEVEL", "6")
     monkeypatch.setattr("matplotlib.pyplot.show", lambda: None)
     cells = {cell.id: cell.source for cell in nbformat.read(ROOT / "nbs/08_speed.ipynb", 4).cells}
     given = {"preset": "smoke", "device": "cpu"}
-    names = {"lesson": SimpleNamespace(given=given, device=torch.device("cpu"), scratch=tmp_path)}
+    names = {
+        "lesson": SimpleNamespace(
+            given=given, device=torch.device("cpu"), scratch=tmp_path, quick=True
+        )
+    }
     exec(cells["6ed80592"].partition("lesson = ")[0], names)
     exec(cells["a31e744f"], names)
+    for cell in ("285d2ae7", "06f87662", "15240ed1", "d509a732", "25771c95", "ledger", "predict"):
+        exec(cells[cell], names)
     names["modern"] = True  # so the bf16 step runs, on the CPU
-    for cell in ("285d2ae7", "06f87662", "d509a732", "25771c95", "9c75283f", "632c09ec"):
+    for cell in ("9c75283f", "632c09ec"):
         exec(cells[cell], names)
     for cell in ("21708ce4", "81c0e27e", "9f57fdc6", "7d5b9b42", "same-losses"):
         exec(cells[cell], names)
