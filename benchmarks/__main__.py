@@ -20,15 +20,15 @@ CASES = language.CASES | post_training.CASES | media.CASES | generating.CASES
 Results = dict[str, dict[str, Any]]  # by contender
 
 
-def contend(case: str, name: str, tiny: bool, folder: Path) -> None:
+def contend(case: str, name: str, tiny: bool, compile: bool, folder: Path) -> None:
     torch.set_float32_matmul_precision("highest" if tiny else "high")  # TF32 for all
-    job = Job(CASES[case], tiny, folder, wait_for_turn)
+    job = Job(CASES[case], tiny, compile, folder, wait_for_turn)
     CASES[case].contenders[name](job)
     (folder / "result.json").write_text(json.dumps(job.result()))
 
 
 def contenders(case: str, tiny: bool, compile: bool) -> list[str]:
-    """On a CPU, compiling takes minutes and trainlib never does it, so it must be asked for."""
+    """On a CPU, compiling takes minutes, so it must be asked for."""
     names = list(CASES[case].contenders)
     if not tiny:
         return names
@@ -69,7 +69,7 @@ def report(case: str, results: Results, peak: float) -> bool:
     return good
 
 
-def measure(entries: list[Entry], tiny: bool, peak: float, out: Path | None) -> bool:
+def measure(entries: list[Entry], tiny: bool, compile: bool, peak: float, out: Path | None) -> bool:
     memory = None if tiny else torch.cuda.get_device_properties(0).total_memory / 1e9
     queue, good, started = waves(entries, memory), True, 0
     everything: dict[str, Results] = {entry.case: {} for entry in entries}
@@ -80,7 +80,7 @@ def measure(entries: list[Entry], tiny: bool, peak: float, out: Path | None) -> 
             folders = [Path(scratch, entry.case, str(started := started + 1)) for entry in wave]
             for one in run_wave(
                 [
-                    Contender(e, f, ["--cpu"] * tiny, threads)
+                    Contender(e, f, ["--cpu"] * tiny + ["--compile"] * compile, threads)
                     for e, f in zip(wave, folders, strict=True)
                 ]
             ):
@@ -115,7 +115,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
     parser.add_argument("--cpu", action="store_true", help="small models; the default with no GPU")
-    parser.add_argument("--compile", action="store_true", help="compiled rivals on a CPU too")
+    parser.add_argument("--compile", action="store_true", help="let all compile on a CPU too")
     parser.add_argument("--out", type=Path, help="a JSON file for figures, curves and profiles")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     args, began = parser.parse_args(), time.perf_counter()
@@ -123,7 +123,7 @@ def main() -> int:
         parser.error(f"there is no case called {unknown.pop()}")
     tiny = args.cpu or not torch.cuda.is_available()
     if args.one:
-        contend(args.cases[0], args.one[0], tiny, Path(args.one[1]))
+        contend(args.cases[0], args.one[0], tiny, args.compile, Path(args.one[1]))
         return 0
     device = "CPU, with small models" if tiny else torch.cuda.get_device_name()
     peak, source = arithmetic.peak(torch.device("cpu" if tiny else "cuda"))
@@ -136,7 +136,7 @@ def main() -> int:
         for case in args.cases or CASES
         for name in contenders(case, tiny, args.compile)
     ]
-    good = measure(entries, tiny, peak, args.out)
+    good = measure(entries, tiny, args.compile, peak, args.out)
     print(f"\n\n{time.perf_counter() - began:.0f} s in all")
     return 0 if good else 1
 

@@ -44,13 +44,15 @@ class Job:
     """A case's model, starting weights and batches, and the clock of one contender."""
 
     def __init__(
-        self, case: Case, tiny: bool, folder: Path, wait_for_turn: Callable[[], None]
+        self, case: Case, tiny: bool, compile: bool, folder: Path, wait_for_turn: Callable[[], None]
     ) -> None:
         self.warm_up, timed = (
             (3, min(3 * WINDOWS, 2 * case.timed)) if tiny else (case.warm_up, case.timed)
         )
         self.steps, self.window = self.warm_up + timed, timed // WINDOWS
-        fixed = {"total_steps": self.steps + 3, "schedule": "constant", "warmup_steps": 0}
+        # trainlib decides for itself whether to compile on a CPU, so it is told of a long run.
+        length = 10**6 if tiny and compile else self.steps + 3
+        fixed = {"total_steps": length, "schedule": "constant", "warmup_steps": 0}
         fixed |= {"from_config": True, "save_dir": folder, "progress": False, "preview_every": 0}
         fixed |= {"eval_every": 10**6, "eval_examples": 1, "save_each_epoch": False}
         own = case.tiny | {"device": "cpu"} if tiny else case.settings

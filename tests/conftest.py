@@ -10,6 +10,7 @@ import pytest
 from trainlib.data.files import sample_path
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # ranks that tests start talk over loopback
+os.environ["CXX"] = "no-compiler"  # nothing may need one, and compiling takes minutes
 sys.executable = os.environ["NEW_PYTHON"]  # also in a worker that is itself a fork
 
 

@@ -133,7 +133,8 @@ def test_a_trial_has_the_presets_paths_at_the_devices_sizes(
     for preset in ("gpu", "full"):
         config = diagnostics._trial_config(kind, preset, "cpu", tmp_path)
         wanted = kind.config_class.from_preset(preset, device="cpu")
-        for field in ("compile", "cuda_graphs", "precision", "gradient_checkpointing", "ema_decay"):
+        assert config.compile == (device == "cuda" and wanted.compile)
+        for field in ("cuda_graphs", "precision", "gradient_checkpointing", "ema_decay"):
             assert getattr(config, field) == getattr(wanted, field)
         assert config.start_lr == 0
         in_8_bits = (name, preset) == ("flow", "full")

@@ -18,8 +18,8 @@ from trainlib.recipes.catalog import find_recipe, recipe_names
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 NBS = ROOT / "nbs"
 ON_CUDA = small.QUICK | {"device": "cuda", "progress": False, "preview_every": 4}
-LESSONS = [  # 08 profiles a card's kernels, and 09 uses CUDA only if there are two cards
-    pytest.param(file.stem, marks=[pytest.mark.real_gpu] * (file.stem[:2] in ("08", "09")))
+LESSONS = [  # 09 uses CUDA only if there are two cards
+    pytest.param(file.stem, marks=[pytest.mark.real_gpu] * (file.stem[:2] == "09"))
     for file in sorted(NBS.glob("[0-9]*.ipynb"))
 ]
 

@@ -264,6 +264,7 @@ def test_compiled_blocks_give_the_same_loss_in_two_graphs_a_bucket(shard_run, sh
         for row in (0, -1)
     ]
     recipe.set_training(True)
+    recipe.takes_shortcuts = False  # so that the padding stays, as on a GPU
     expected = [recipe.loss(batch).total.item() for batch in batches]
     torch.compiler.reset()
     for block in recipe.to_compile():

@@ -34,7 +34,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..core.checkpoints import load_weights
 from ..core.config import GROUPS, TrainConfig
 from ..core.errors import Stopped
-from ..core.hardware import Hardware, gpu_memory, is_modern_gpu, pick_device
+from ..core.hardware import TO_COMPILE, Hardware, gpu_memory, is_modern_gpu, pick_device
 from ..core.optimizers import Updater
 from ..core.passes import Objective, add_sums, fit_to_memory, load_batch, read
 from ..core.presets import RecipeConfig, default_preset
@@ -88,7 +88,7 @@ def _fast_paths(hardware: Hardware) -> dict[str, tuple[bool, str]]:
         "bf16": (bf16, "needs an Ampere or later GPU, or precision native on a CPU that has it"),
         "fp16": (hardware.precision == "fp16", "only for a GPU without bf16"),
         "TF32": (tf32, "needs an Ampere or later GPU"),
-        "compile": (hardware.compile, "needs an Ampere or later GPU, Triton and a C compiler"),
+        "compile": (hardware.compile, TO_COMPILE),
         "CUDA graphs": (cuda, "needs CUDA"),
         "grouped experts": (
             cpu or (cuda and bf16 and has_grouped_kernel(device, torch.bfloat16)),
@@ -160,6 +160,7 @@ def _trial_config(kind: Kind, preset: str, device: str, folder: Path) -> RecipeC
     values.update(
         batch_size=sized.batch_size,
         accumulate_steps=1,
+        compile=cuda and wanted.compile,  # on a CPU, that would take many minutes
         # With no warm-up, a large model needs a low rate, or rounding would grow into chaos.
         lr=min(sized.lr, 3e-4) if cuda else sized.lr,
         start_lr=0.0,

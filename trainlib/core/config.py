@@ -158,7 +158,9 @@ class TrainConfig(_Named):
     precision: Literal["auto", "native", "fp32", "bf16", "fp16"] = option(
         "auto", "the type to compute in; native is auto, but bf16 on a CPU that has it"
     )
-    compile: bool = option(False, "use torch.compile on CUDA", free=True)
+    compile: bool | None = option(
+        None, "use torch.compile; by default where it repays its wait on a CPU", free=True
+    )
     cuda_graphs: bool = option(False, "record each batch shape's kernels and replay", free=True)
     gradient_checkpointing: bool = option(False, "recompute activations to save memory", free=True)
     fsdp: bool = option(False, "on several ranks, give each a slice of the model", free=True)

@@ -381,19 +381,21 @@ def fit_to_memory(passes: Passes, task: Task, optimizer_loaded: bool = False) ->
     if uses_ddp := hardware.ranks > 1 and not passes.sharded:
         attempt(min(2, size))  # to see which weights are unused; BatchNorm refuses a single row
     has_unused = task.skips_layers or any(weight.grad is None for weight in passes.weights)
-    passes.objective.zero_grad()
-    for name, tensor in task.saved_weights().items():
-        if name in kept and kept[name].shape == tensor.shape:
-            tensor.copy_(kept[name])
-    passes.tell_of_norms()
-
     if hardware.compile:
         # Each bucket needs a graph for each kind of block. Past the limit, it would run eagerly.
         limits = torch._dynamo.config
         needed = max(256, 16 * len(np.unique(buckets)))
         limits.recompile_limit = limits.accumulated_recompile_limit = needed
         for module in task.to_compile():
-            module.compile(dynamic=False)
+            module.compile(dynamic=not cuda and bucket > 0)
+        if not (cuda or passes.sharded):
+            attempt(passes.size)
+    passes.objective.zero_grad()
+    for name, tensor in task.saved_weights().items():
+        if name in kept and kept[name].shape == tensor.shape:
+            tensor.copy_(kept[name])
+    passes.tell_of_norms()
+
     torch.cuda.empty_cache()
     if uses_ddp:
         passes.wrapped = hardware.share(passes.objective, has_unused)

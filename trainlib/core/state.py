@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ from .checkpoints import Checkpoints, gathered, load_weights, loadable, write_sh
 from .config import TrainConfig
 from .errors import UserError, refuse
 from .files import remove_folder
-from .hardware import Hardware
+from .hardware import Hardware, can_compile
 from .optimizers import Updater, Weights, choose_optimizer
 from .passes import Objective, Passes
 from .reporting import Reporter, Run
@@ -207,6 +207,8 @@ class Training:
         self.sampler = self.passes.sampler
         self.schedule = schedule_of(config, len(self.sampler))
         task.last_step = self.schedule.total
+        if config.compile is None and self._repays_compiling():
+            self.hardware = self.passes.hardware = replace(hardware, compile=True)
         self.updater = updater(task.model, config, task.not_for_muon, task.weights_beside_model())
         if (config.patience or self.updater.on_plateau) and not val:
             raise UserError("patience needs held-out data to judge by. Give fit a `val`.")
@@ -221,6 +223,15 @@ class Training:
         self._began = self._saved_at = time.monotonic()
         if hardware.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(hardware.device)
+
+    def _repays_compiling(self) -> bool:
+        """By counting and not by a clock, so that a continued run decides as it did before."""
+        device = self.hardware.device
+        if device.type != "cpu" or self.config.fused_backward or not self.task.gains_from_compiling:
+            return False
+        weights = sum(map(torch.numel, self.passes.weights))
+        work = weights * self.train.targets(self.sampler.rows(1)) * self.schedule.total
+        return work >= 2e13 and can_compile(device)  # which takes two cores some twenty minutes
 
     @property
     def checkpoints(self) -> Checkpoints:

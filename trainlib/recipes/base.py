@@ -306,11 +306,9 @@ class Recipe(Task, Reader, Generic[_C]):
         return self
 
     def trims(self, batch: Batch) -> bool:
-        """Whether to cut off the padding that all rows have. Only eager fp32 on a CPU gains."""
+        """Whether to cut off the padding that all rows have. Only fp32 on a CPU gains."""
         plain = batch["weight"].is_cpu and not torch.is_autocast_enabled("cpu")
-        if not (plain and self.takes_shortcuts) or torch.compiler.is_compiling():
-            return False
-        return not any(part._compiled_call_impl for part in self.to_compile())
+        return plain and self.takes_shortcuts and not torch.compiler.is_compiling()
 
     def base_name(self) -> str | None:
         return None if self.config.from_config else self.config.base_model

@@ -261,6 +261,7 @@ class GPTRecipe(TextRecipe[GPTConfig]):
         self.head_loss = HeadLoss()
         self.tokenizer = load_tokenizer(assets)
         self.window = shape.max_seq_len
+        self.gains_from_compiling = shape.n_experts == 1
         self.revived = 0
         self.expert_load = torch.zeros(())  # grows to (layers with experts, experts)
         if shape.n_experts > 1 and config.revive_every:
@@ -281,7 +282,10 @@ class GPTRecipe(TextRecipe[GPTConfig]):
         return with_balance(total, routings, batch, self.config.balance_weight)
 
     def to_compile(self) -> list[nn.Module]:
-        return [*self.blocks(), self.head_loss.one_slice]
+        if not self.model.embedding.weight.is_cpu:
+            return [*self.blocks(), self.head_loss.one_slice]
+        # There the loss is quicker as it is, and torch cannot compile grouped experts in fp32.
+        return self.blocks() if self.gains_from_compiling else []
 
     def after_update(self, step: int, sums: Sums, updater: Updater) -> None:
         config = self.config

@@ -7,7 +7,6 @@ __all__ = ['TTSConfig', 'TTSOptions', 'TTSRecipe']
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import cache, partial
@@ -80,7 +79,6 @@ from trainlib.families.speech.synthesizer import (
     SpeakerEncoder,
     Synthesizer,
     plot_speech,
-    quick_blocks,
     voice_features,
 )
 from ..families.speech.transcription import DEFAULT_LISTENER
@@ -317,6 +315,7 @@ class TTSRecipe(ClipReader, Recipe[TTSConfig]):
 
     model: SpeechModel
     unit = "codes"
+    gains_from_compiling = True
     not_for_muon = ("speaker",)
     config_class = TTSConfig
     hub_fields: ClassVar = {"pipeline_tag": "text-to-speech"}
@@ -451,11 +450,10 @@ class TTSRecipe(ClipReader, Recipe[TTSConfig]):
     def loss(self, batch: Batch) -> Loss:
         text = batch["text"]
         labels = batch["labels"]
-        if quick := self.trims(batch):
+        if self.trims(batch):
             text = text[:, (text >= 0).any(0)]
             labels = labels[:, (labels != IGNORE).any((0, 2))]
-        with quick_blocks(self.blocks()) if quick else nullcontext():
-            logits = self.model(text, batch["speaker"], batch["inputs"][:, : labels.size(1)])
+        logits = self.model(text, batch["speaker"], batch["inputs"][:, : labels.size(1)])
         total = (speech_loss(logits, labels) * batch["weight"]).sum()
         if self.model.training:
             return Loss(total)

@@ -1,22 +1,17 @@
 """The speech model, loss and sampler that lesson 06 exports."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 import torch.nn.functional as F
 
-from trainlib.core.passes import recomputing
 from trainlib.core.task import IGNORE
 from trainlib.families.speech.speaking import (
-    DecoderBlock,
     SpeechModel,
     SpeechShape,
     generate_codes,
     speech_loss,
     teacher_forcing,
 )
-from trainlib.families.speech.synthesizer import quick_blocks
 from trainlib.models.attention import KVCache
 from trainlib.models.sampling import Sampling, seeded
 
@@ -84,39 +79,3 @@ def test_a_model_says_what_it_learned_for_each_text_and_voice_and_then_stops(boo
     assert [(r.codes.size(1), r.stopped) for r in cut] == [(2, True), (4, False), (4, True)]
     wild = generate_codes(model, texts, speakers, Sampling(100.0), 30, seeded(0))
     assert all(r.codes.numel() and r.codes.max() < 8 for r in wild)
-
-
-@pytest.mark.parametrize("checkpoints", [False, True])
-def test_the_quick_cpu_blocks_have_the_plain_ones_gradients(checkpoints):
-    torch.manual_seed(0)
-    model = SpeechModel(SpeechShape(20, 2, 10, 6, 24, 3, 16, 2, 2))
-    for weight in model.parameters():
-        weight.data += 0.3 * torch.randn_like(weight)
-    text = torch.tensor([[3, 4, 5, 6], [7, 8, -1, -1]])
-    speaker, codes, found = torch.randn(2, 6), torch.randint(10, (2, 7, 2)), []
-    towards = torch.randn_like(model(text, speaker, codes))
-    blocks = [*model.encoder, *model.decoder]
-    with recomputing(blocks) if checkpoints else nullcontext():
-        for swapped in ([], model.encoder, model.decoder):
-            with quick_blocks(swapped):
-                logits = model(text, speaker, codes)
-            slopes = torch.autograd.grad((logits * towards).sum(), list(model.parameters()))
-            found.append([logits, *slopes])
-    assert not any("forward" in vars(block) for block in blocks)
-    for results in found[1:]:
-        # They round differently. If not, the checksums in the synthesizer's chapter are stale.
-        assert not torch.equal(results[0], found[0][0])
-        for quick, plain in zip(results, found[0], strict=True):
-            assert (quick - plain).norm() < 1e-4 * plain.norm()
-
-
-def test_an_edited_block_runs_as_it_is_written(monkeypatch):
-    def doubled(self, x, turn, mask, encoded, cache):
-        return 2 * x
-
-    monkeypatch.setattr(DecoderBlock, "forward", doubled)
-    model = tiny(1)
-    given = torch.tensor([[1, 2]]), torch.ones(1, 4), torch.ones(1, 3, 1, dtype=torch.long)
-    with quick_blocks(model.decoder):
-        logits = model(*given)
-    assert torch.equal(logits, model(*given))

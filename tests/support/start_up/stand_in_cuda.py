@@ -285,7 +285,14 @@ def always(answer):
 
 def cuda_functions():
     major, minor = CAPABILITY
-    about = SimpleNamespace(name="stand-in", major=major, minor=minor, total_memory=MEMORY)
+    about = SimpleNamespace(
+        name="stand-in",
+        major=major,
+        minor=minor,
+        total_memory=MEMORY,
+        memory_clock_rate=1_215_000,
+        memory_bus_width=5120,
+    )
     return {
         "is_available": always(True),
         "is_bf16_supported": always(True),  # as on a T4, which emulates it

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from ...core.descent import Loss
 from ...core.task import IGNORE, Batch, token_loss
+from .cpu_block import run_block, suits
 from ...models.attention import KVCache, RMSNorm, Rotation, SelfAttention, rotation
-from ...models.cpu_block import run_block, suits
 from ...models.experts import FeedForward, run_experts, without_autocast
 
 # %% ../../../nbs/02_moe_gpt.ipynb #route

@@ -4,6 +4,7 @@
 __all__ = ['USUAL_NETWORK', 'USUAL_LOSS', 'HeadLoss', 'checksum', 'network_checksum']
 
 # %% ../../../nbs/lib/families/gpt/shortcuts.ipynb #imports
+import math
 import re
 from inspect import getsource, isclass, isfunction
 from typing import Any
@@ -17,18 +18,28 @@ from .model import GPT, Block, MixtureOfExperts, route
 from ...models.experts import compute_dtype
 
 # %% ../../../nbs/lib/families/gpt/shortcuts.ipynb #096ff14d
+_LOG2_E = math.log2(math.e)
+
+
 class _Slice(nn.Module):
     def forward(
         self, features: Tensor, table: Tensor, labels: Tensor, weights: Tensor
     ) -> tuple[Tensor, ...]:
         """The loss, and its gradients for `features` and for `table`."""
-        scores = (features @ table.T).float().log_softmax(-1)
-        loss = -(scores.gather(1, labels) * weights).sum()
-        if torch.compiler.is_compiling():  # the same sum, in the form that fuses into one kernel
+        scores = (features @ table.T).float()
+        if torch.compiler.is_compiling():  # the plain form, which fuses into one kernel
+            scores = scores.log_softmax(-1)
+            loss = -(scores.gather(1, labels) * weights).sum()
             is_true = torch.arange(len(table), device=labels.device) == labels
             slope = scores.exp() - is_true.float()
         else:
-            slope = scores.exp_().scatter_add_(1, labels, torch.full_like(weights, -1))
+            top = scores.amax(1, keepdim=True)
+            below = top - scores.gather(1, labels)
+            slope = torch.add(-_LOG2_E * top, scores, alpha=_LOG2_E, out=scores).exp2_()
+            totals = slope.sum(1, keepdim=True)
+            loss = ((below + totals.log()) * weights).sum()
+            slope.scatter_add_(1, labels, -totals)
+            weights = weights / totals
         slope = slope.type_as(table)
         return loss, (slope @ table) * weights, slope.T @ (features * weights).type_as(table)
 
