@@ -58,7 +58,9 @@ class Session:
 
 def jobs_of(parts: list[str], out: Path, small: bool) -> dict[str, list[object]]:
     """What tests for faults and times nothing, the most valuable first."""
-    jobs: dict[str, list[object]] = {"check": ["trainlib", "check"]} if "check" in parts else {}
+    jobs: dict[str, list[object]] = {}
+    if "check" in parts:  # on the stand-in, a GPU's sizes would take hours
+        jobs["check"] = ["trainlib", "check", *["--device", "cpu"] * small]
     if "tests" in parts:
         chosen = "not slow and not real_gpu" if small else "not slow"
         for file in sorted(ROOT.glob("tests/cuda/test_cuda*.py")):
