@@ -52,8 +52,8 @@ def edit(monkeypatch, tmp_path):
     def edit(edits):
         source = edited(Path(model.__file__).read_text("utf-8"), edits)
         file = tmp_path / "edited.py"
-        file.write_text(source.replace("from ...", "from trainlib."), "utf-8")
-        made = runpy.run_path(str(file))
+        file.write_text(source, "utf-8")
+        made = runpy.run_path(str(file), run_name=f"{model.__package__}.edited")
         old = {name: getattr(model, name) for name in model.__all__}
         for module in [m for name, m in sys.modules.items() if name.startswith("trainlib.")]:
             for name, definition in old.items():
