@@ -177,6 +177,10 @@ def ours(job: Job, **changes: Any) -> None:
         fit(job.recipe, job.config.replace(**changes), job.train, job.val, [Ticking()])
 
 
+def peers(loop: Callable[[Job, bool], None]) -> dict[str, Callable[[Job], None]]:
+    return {"peer": lambda job: loop(job, False), "peer, compiled": lambda job: loop(job, True)}
+
+
 def stock_loop(
     job: Job,
     model: nn.Module,

@@ -1,6 +1,5 @@
 """The rivals for speech and pictures."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import Case, Job, mean_loss, ours, stock_loop
+from benchmarks.harness import Case, Job, mean_loss, ours, peers, stock_loop
 from trainlib.core.task import IGNORE, Batch
 from trainlib.families.flow.networks import unet_velocity
 
@@ -90,15 +89,11 @@ def flow_peer(job: Job, compile: bool) -> None:
     stock_loop(job, unet, partial(_flow_loss, job))
 
 
-def _peers(loop: Callable[[Job, bool], None]) -> dict[str, Callable[[Job], None]]:
-    return {"peer": lambda job: loop(job, False), "peer, compiled": lambda job: loop(job, True)}
-
-
 _RECORDED = {"trainlib": ours, "trainlib, graphs": partial(ours, cuda_graphs=True)}
 CASES = {
     "tts": Case(
         "tts",
-        _RECORDED | _peers(tts_loop),
+        _RECORDED | peers(tts_loop),
         {"data_path": _shards},
         warm_up=60,
         timed=64,
@@ -106,7 +101,7 @@ CASES = {
     ),
     "voice": Case(
         "voice",
-        _RECORDED | _peers(voice_loop),
+        _RECORDED | peers(voice_loop),
         {"optimizer": "adamw", "max_clips": 100, "epochs": None},
         warm_up=30,
         timed=64,
@@ -116,7 +111,7 @@ CASES = {
     ),
     "flow": Case(
         "flow",
-        {"trainlib": ours, "trainlib, compiled": partial(ours, compile=True)} | _peers(flow_peer),
+        {"trainlib": ours, "trainlib, compiled": partial(ours, compile=True)} | peers(flow_peer),
         # No rival averages its weights.
         {"data_path": _latents, "batch_size": 4, "text_cache_gb": 0, "ema_decay": 0},
         warm_up=3,

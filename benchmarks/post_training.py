@@ -1,6 +1,5 @@
 """TRL's trainers for preferences and for rewards, on the prompts of trainlib's own batches."""
 
-from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -8,7 +7,7 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import TrainerCallback
 
-from benchmarks.harness import Case, Job, ours, trainer_settings
+from benchmarks.harness import Case, Job, ours, peers, trainer_settings
 from benchmarks.language import SMALL_CHAT, with_peft
 
 
@@ -28,7 +27,7 @@ def _train(job: Job, kind: Any, losses: list[Any], rows: list[Any], **given: Any
     kind(model, train_dataset=data, processing_class=job.recipe.chat.tokenizer, **given).train()
 
 
-def dpo_trainer(job: Job, compile: bool = False) -> None:
+def dpo_trainer(job: Job, compile: bool) -> None:
     """Its reference is computed before the clock starts, as trainlib's is."""
     from trl import DPOConfig, DPOTrainer
 
@@ -60,7 +59,7 @@ def dpo_trainer(job: Job, compile: bool = False) -> None:
     _train(job, Watched, losses, pairs, args=settings)
 
 
-def grpo_trainer(job: Job, compile: bool = False) -> None:
+def grpo_trainer(job: Job, compile: bool) -> None:
     """It samples with transformers' `generate`, since vLLM is another engine and needs a GPU."""
     from trl import GRPOConfig, GRPOTrainer
 
@@ -91,22 +90,14 @@ _GRPO = _DPO | {"batch_size": 4, "max_new_tokens": 16, "reward": f"{__file__}:va
 CASES = {
     "dpo": Case(
         "dpo",
-        {
-            "trainlib": ours,
-            "peer": dpo_trainer,
-            "peer, compiled": partial(dpo_trainer, compile=True),
-        },
+        {"trainlib": ours} | peers(dpo_trainer),
         _DPO,
         timed=16,
         tiny=SMALL_CHAT | _DPO | {"batch_size": 8, "micro_batch_size": 8},
     ),
     "grpo": Case(
         "grpo",
-        {
-            "trainlib": ours,
-            "peer": grpo_trainer,
-            "peer, compiled": partial(grpo_trainer, compile=True),
-        },
+        {"trainlib": ours} | peers(grpo_trainer),
         _GRPO,
         warm_up=3,
         timed=8,
