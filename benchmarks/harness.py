@@ -20,6 +20,7 @@ from trainlib.core.reporting import Pace, Reporter, Row
 from trainlib.core.samplers import BucketSampler, Rows
 from trainlib.core.task import Batch
 from trainlib.core.trainer import fit
+from trainlib.models.quick_layers import QuickDropout
 from trainlib.recipes.catalog import find_recipe
 
 WINDOWS = 8  # the timed updates are split into this many, and each is one turn
@@ -189,6 +190,9 @@ def stock_loop(
     dynamic: bool = False,
 ) -> None:
     """A bf16 loop with fused AdamW and one pass an update, which never waits for the device."""
+    for layer in model.modules():
+        if isinstance(layer, QuickDropout):  # which is trainlib's own
+            layer.__class__ = nn.Dropout
     optimizer = job.adamw(model.to(job.device).train(), fused=True)
     loss_of = torch.compile(loss_of, dynamic=dynamic) if compile else loss_of
     for batch in job.on_device():

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks import arithmetic
-from benchmarks.harness import Case, Job, mean_loss, ours, stock_loop, stock_trainer
+from benchmarks.harness import Case, Job, mean_loss, ours, peers, stock_loop, stock_trainer
 from benchmarks.nanogpt import NanoGPT
 from trainlib.core.task import IGNORE, Batch
 from trainlib.families.chat.causal import load_causal
@@ -126,9 +126,10 @@ def chat_trainer(job: Job, packing: bool, compile: bool = False) -> None:
     )
 
 
-def scripted_peer(job: Job) -> None:
-    model = job.recipe.model
-    stock_loop(job, model, lambda batch: mean_loss(model(batch["inputs"]), batch["labels"]))
+def scripted_peer(job: Job, compile: bool) -> None:
+    """torch.compile cannot see into TorchScript, so only the loss is compiled."""
+    model, loss = job.recipe.model, torch.compile(mean_loss, disable=not compile)
+    stock_loop(job, model, lambda batch: loss(model(batch["inputs"]), batch["labels"]))
 
 
 def scripted_plain(job: Job) -> None:
@@ -244,7 +245,7 @@ CASES = {
     ),
     "scripted": Case(
         "scripted",
-        {"trainlib": ours, "plain": scripted_plain, "peer": scripted_peer},
+        {"trainlib": ours, "plain": scripted_plain} | peers(scripted_peer),
         timed=96,
         tiny={"vocab_size": 2048, "embed_dim": 128, "ffn_dim": 512, "max_seq_len": 128},
         operations=arithmetic.scripted,

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
-from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median, quantiles
@@ -90,21 +89,14 @@ def start_up(folder: Path) -> None:
     print(f"trainlib --help takes {median(times):.2f} s")
 
 
-# The best of the settings tried for a run of two minutes.
-BRIEF = {"embed_dim": 96, "n_heads": 3, "ffn_dim": 96, "max_seq_len": 64, "batch_size": 32}
-BRIEF |= {"total_steps": 1100, "lr": 2e-2, "weight_decay": 0.2, "ema_decay": 0.99}
-BRIEF |= {"eval_every": 400, "preview_every": 0}
-
-
 def quality(folder: Path) -> None:
-    # Both sets of values were chosen on the megabyte that is left out.
-    for (name, changes), part in product({"brief": BRIEF, "preset": {}}.items(), (0, 2, 3)):
+    for part in (0, 2, 3):  # the preset was chosen on the megabyte that is left out
         file, start = folder / f"{part}.txt", part * TINY_SHAKESPEARE
         file.write_text(plays()[start : start + TINY_SHAKESPEARE], encoding="utf-8")
-        given = {"data_path": file, "save_dir": folder / f"{name}-{part}", "val_share": 0.1}
-        summary = trainlib.train("gpt", "cpu", device="cpu", progress=False, **given, **changes)
+        given = {"data_path": file, "save_dir": folder / str(part), "val_share": 0.1}
+        summary = trainlib.train("gpt", "cpu", device="cpu", progress=False, **given)
         print(
-            f"{name}, megabyte {part + 1}: {summary['val_bits_per_byte']:.3f} bits per byte "
+            f"megabyte {part + 1}: {summary['val_bits_per_byte']:.3f} bits per byte "
             f"from update {summary['step']}, in {summary['seconds']:.0f} s",
             flush=True,
         )

@@ -11,6 +11,7 @@ from torch import Tensor
 from benchmarks.harness import Case, Job, mean_loss, ours, peers, stock_loop
 from trainlib.core.task import IGNORE, Batch
 from trainlib.families.flow.networks import unet_velocity
+from trainlib.recipes.voice import without_padding
 
 
 def _shards(root: Path) -> Path:
@@ -48,6 +49,8 @@ def voice_loop(job: Job, compile: bool) -> None:
     """No library has this model, so the rival is a bare loop around the recipe's own loss."""
     for batch, rows in zip(job.batches, job.rows, strict=True):
         batch |= {"weight": torch.ones(len(rows)), "count": torch.tensor(job.train.targets(rows))}
+        batch |= {name: tensor.contiguous() for name, tensor in without_padding(batch).items()}
+    job.recipe.takes_shortcuts = False  # its batches are cut already
 
     def loss_of(batch: Batch) -> Tensor:
         loss = job.recipe.loss(batch)

@@ -36,6 +36,16 @@ def test_a_long_run_compiles_unasked_if_it_gains_and_can(
     assert ("compile needs" in str(capsys.readouterr())) == bool(asked and not has_compiler)
 
 
+@pytest.mark.parametrize(("gains", "compiles"), [(True, True), (False, False)])
+def test_a_preset_does_not_compile_what_is_slower_on_a_cpu(monkeypatch, gains, compiles):
+    monkeypatch.setattr(hardware, "_compiles_for_cpu", lambda: True)
+    task = Tagger()
+    task.gains_from_compiling = gains
+    config = TrainConfig(total_steps=10**12, compile=True, device="cpu", given=frozenset())
+    training = state.Training(task, config, Tensors(inputs=torch.zeros(8), targets=torch.zeros(8)))
+    assert training.hardware.compile == compiles
+
+
 RUN = """
 import sys, torch
 from toy import At

@@ -321,7 +321,9 @@ class Hardware:
         elif found.device.type == "cpu":
             _keep_freed_memory()
         precision = _pick_precision(config.precision, found.device, fp16_problem)
-        wanted = bool(config.compile) and not config.fused_backward
+        # A preset asks with a GPU in mind. On a CPU most models are slower compiled.
+        is_meant = found.device.type != "cpu" or config.was_given("compile")
+        wanted = bool(config.compile) and is_meant and not config.fused_backward
         compile = wanted and can_compile(found.device)
         if wanted and not compile:
             notice(f"compile {TO_COMPILE}: running without it.")

@@ -207,7 +207,7 @@ class Training:
         self.sampler = self.passes.sampler
         self.schedule = schedule_of(config, len(self.sampler))
         task.last_step = self.schedule.total
-        if config.compile is None and self._repays_compiling():
+        if config.compile is not False and self._repays_compiling():
             self.hardware = self.passes.hardware = replace(hardware, compile=True)
         self.updater = updater(task.model, config, task.not_for_muon, task.weights_beside_model())
         if (config.patience or self.updater.on_plateau) and not val:

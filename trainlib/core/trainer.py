@@ -96,7 +96,7 @@ def update(training: Training, stop: bool = False) -> tuple[Measures, bool]:
             norm = get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
             if training.sharded:
                 norm = norm.full_tensor()  # type: ignore[attr-defined]
-            if config.grad_clip:
+            if config.grad_clip and (not norm.is_cpu or norm > config.grad_clip):
                 clip_grads_with_norm_(passes.weights, config.grad_clip, norm)
             with suppress(Exception):  # the next update meets it again, once this one can be saved
                 passes.load(step + 1)

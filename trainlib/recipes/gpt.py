@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ..core.config import LENGTH, Share, option
@@ -122,6 +122,8 @@ _SMALL_TEXT = {
     "min_lr_share": 0.08,
     "weight_decay": 0.7,
     "ema_decay": 0.996,
+    "beta2": 0.99,
+    "qk_gain": 1.8,
 }
 
 # %% ../../nbs/lib/recipes/gpt.ipynb #9335a264
@@ -150,6 +152,7 @@ class GPTConfig(TextConfig):
     n_experts: PositiveInt = option(8, "experts in a block; 1 gives a dense model")
     experts_per_token: PositiveInt = option(2, "experts that each token goes through")
     dropout: Share = option(0.0, "share of activations dropped in training")
+    qk_gain: PositiveFloat = option(1.0, "first gain of a new model's query and key norms")
     balance_weight: NonNegativeFloat = option(0.01, "weight of the balance loss")
     revive_every: NonNegativeInt = option(100, "updates between revivals; 0 is off")
     revive_below: Share = option(0.01, "an expert with a smaller share of the tokens is dead")
@@ -357,9 +360,15 @@ class GPTRecipe(TextRecipe[GPTConfig]):
     def initialize(self) -> None:
         if self.config.base_model and not self.config.from_config:
             load_into(self.model, self.config.base_model)
+            return
+        for name, weight in self.model.named_parameters():
+            if name.endswith(("q_norm.weight", "k_norm.weight")):
+                weight.data *= self.config.qk_gain
 
     def in_effect(self) -> dict[str, Any]:
         values = super().in_effect() | asdict(self.model.shape)
+        if self.base_name():
+            values["qk_gain"] = None
         if self.model.shape.n_experts == 1:
             return values | dict.fromkeys(["balance_weight", "revive_every", "revive_below"])
         return values if self.config.revive_every else values | {"revive_below": None}

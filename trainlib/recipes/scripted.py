@@ -22,7 +22,7 @@ from ..core.files import read_json, write_json
 from ..core.hardware import pick_device
 from ..core.presets import epochs_within
 from ..core.pretrained import locate
-from ..core.task import Batch, token_loss
+from ..core.task import Batch
 from ..data.files import existing, sample_path
 from ..data.parts import Parts
 from ..data.records import Records
@@ -40,6 +40,7 @@ from trainlib.families.scripted.model_files import (
     save_with_code,
     suffix_for,
 )
+from ..models.quick_layers import TokenLoss
 from ..models.sampling import Stepper
 from .base import TextOptions
 from .text import TextConfig, TextRecipe
@@ -197,11 +198,6 @@ _OPENED = {
 }
 
 # %% ../../nbs/lib/recipes/scripted.ipynb #5edcc0a3
-class _TokenLoss(nn.Module):
-    def forward(self, logits: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
-        return token_loss(logits, labels, weight)
-
-
 @dataclass(frozen=True, kw_only=True)
 class ScriptedOptions(TextOptions):
     """How to write text. Each token costs a pass over the window, so there are fewer."""
@@ -230,7 +226,7 @@ class ScriptedRecipe(TextRecipe[ScriptedConfig]):
         self.tokenizer = load_tokenizer(assets)
         self.model = ModelFile(assets / facts["file"], pick_device(config.device))
         self.window = facts["max_seq_len"]
-        self.token_loss = _TokenLoss()
+        self.token_loss = TokenLoss()
         filled = f"torch.nn.functional.pad(ids, (0, {self.window} - ids.size(1)))"
         self.loading_code = _LOADING_CODE.format(
             opened=_OPENED[facts["file"]], inputs="ids" if facts["takes_shorter"] else filled

@@ -42,7 +42,6 @@ from trainlib.families.seq2seq.model import (
     load_model,
     pair_loss,
     plain_generation,
-    quicken_dropout,
     rates,
     rescale,
     score_answers,
@@ -58,6 +57,7 @@ from trainlib.families.seq2seq.vocabulary import (
     round_trip,
     train_unigram,
 )
+from ..models.quick_layers import quicken_dropout
 from ..models.sampling import seeded
 from .base import Generate, Options, Prompt, Recipe, Survey, first_rows
 

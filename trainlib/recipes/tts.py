@@ -82,6 +82,7 @@ from trainlib.families.speech.synthesizer import (
     voice_features,
 )
 from ..families.speech.transcription import DEFAULT_LISTENER
+from ..models.quick_layers import quicken_dropout
 from ..models.sampling import Sampling, seeded
 from .base import FileOptions, Generate, Prompt, Recipe, Survey, prediction_row
 
@@ -331,6 +332,7 @@ class TTSRecipe(ClipReader, Recipe[TTSConfig]):
     def __init__(self, config: TTSConfig, assets: Path) -> None:
         super().__init__(config, assets)
         self.model = SpeechModel(SpeechShape(**read_json(assets / "shape.json")), config.dropout)
+        quicken_dropout(self.model)
         front_end = FrontEnd.load(assets)
         self.synthesizer = Synthesizer(
             self.model, front_end, _passed_decoder.get() or front_end.codec

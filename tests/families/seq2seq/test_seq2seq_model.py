@@ -1,16 +1,13 @@
-"""Building an encoder-decoder, its dropout, and evening out a T5's weights."""
+"""Building an encoder-decoder, and evening out a T5's weights."""
 
 import pytest
 import torch
 import transformers
 from text_pairs import PAIRS, losses, starting_point, train, write_pairs
-from torch.utils.checkpoint import checkpoint
 
 from trainlib.families.seq2seq.model import (
-    QuickDropout,
     architecture,
     build_model,
-    quicken_dropout,
     rescale,
 )
 from trainlib.families.seq2seq.vocabulary import train_unigram
@@ -22,20 +19,6 @@ def test_flan_shapes_are_known_without_a_download(size, count, monkeypatch):
     with torch.device("meta"):
         model = build_model(architecture(f"google/flan-t5-{size}"), tied=False)
     assert model.num_parameters() == count
-
-
-def test_quick_dropout_drops_its_share_and_repeats_its_mask_from_a_seed():
-    quicken_dropout(model := torch.nn.Sequential(torch.nn.Dropout(0.3)))
-    assert type(model[0]) is QuickDropout
-    x = torch.ones(301, 333, requires_grad=True)
-    torch.manual_seed(0)
-    first, second = checkpoint(model, x, use_reentrant=False), model(x)
-    assert (first == 0).float().mean().item() == pytest.approx(0.3, abs=0.005)
-    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.09, abs=0.005)
-    assert first.max().item() == pytest.approx(1 / 0.7, rel=1e-4)
-    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
-    torch.manual_seed(0)
-    assert torch.equal(model(x), first) and torch.equal(model.eval()(x), x)
 
 
 def uneven_t5(activation="gated-gelu", tied=False):

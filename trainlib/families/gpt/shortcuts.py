@@ -4,7 +4,6 @@
 __all__ = ['USUAL_NETWORK', 'USUAL_LOSS', 'HeadLoss', 'checksum', 'network_checksum']
 
 # %% ../../../nbs/lib/families/gpt/shortcuts.ipynb #imports
-import math
 import re
 from inspect import getsource, isclass, isfunction
 from typing import Any
@@ -16,11 +15,9 @@ from torch import Tensor, nn
 from ...core.task import IGNORE, token_loss
 from .model import GPT, Block, MixtureOfExperts, route
 from ...models.experts import compute_dtype
+from ...models.quick_layers import loss_and_slope
 
 # %% ../../../nbs/lib/families/gpt/shortcuts.ipynb #096ff14d
-_LOG2_E = math.log2(math.e)
-
-
 class _Slice(nn.Module):
     def forward(
         self, features: Tensor, table: Tensor, labels: Tensor, weights: Tensor
@@ -33,12 +30,9 @@ class _Slice(nn.Module):
             is_true = torch.arange(len(table), device=labels.device) == labels
             slope = scores.exp() - is_true.float()
         else:
-            top = scores.amax(1, keepdim=True)
-            below = top - scores.gather(1, labels)
-            slope = torch.add(-_LOG2_E * top, scores, alpha=_LOG2_E, out=scores).exp2_()
-            totals = slope.sum(1, keepdim=True)
-            loss = ((below + totals.log()) * weights).sum()
-            slope.scatter_add_(1, labels, -totals)
+            slope = scores
+            losses, totals = loss_and_slope(scores, labels, slope)
+            loss = (losses * weights).sum()
             weights = weights / totals
         slope = slope.type_as(table)
         return loss, (slope @ table) * weights, slope.T @ (features * weights).type_as(table)
