@@ -49,8 +49,9 @@ def voice_loop(job: Job, compile: bool) -> None:
     """No library has this model, so the rival is a bare loop around the recipe's own loss."""
     for batch, rows in zip(job.batches, job.rows, strict=True):
         batch |= {"weight": torch.ones(len(rows)), "count": torch.tensor(job.train.targets(rows))}
-        batch |= {name: tensor.contiguous() for name, tensor in without_padding(batch).items()}
-    job.recipe.takes_shortcuts = False  # its batches are cut already
+        if not compile:  # which would compile the convolutions anew for each length
+            batch |= {name: part.contiguous() for name, part in without_padding(batch).items()}
+    job.recipe.takes_shortcuts = False
 
     def loss_of(batch: Batch) -> Tensor:
         loss = job.recipe.loss(batch)
