@@ -259,6 +259,9 @@ class Stream(nullcontext):
     def wait_stream(self, other):
         """Everything has run already."""
 
+    def synchronize(self):
+        """So there is nothing to wait for."""
+
 
 def pin_memory(tensor):
     if tensor.is_cuda:
