@@ -13,15 +13,19 @@ CREDITS = {
     "voice": "It was trained on Allison Smith's recordings in the Asterisk core sounds, and like "
     "them is under CC-BY-SA-3.0. The pronouncing dictionary is Carnegie Mellon University's, under "
     "the licence in `cmudict-licence.txt`. `speak.py` is under Apache-2.0.",
+    "flow": "It was trained on photographs from Fashion-MNIST, by Zalando Research, which are under "
+    "the MIT licence. The model is under the project's licence, Apache-2.0.",
 }
+SAMPLES = {"flow": {"sample_set": "clothes"}}
+LEFT_OUT = shutil.ignore_patterns("trainlib-files.json", "*.fp16.safetensors")
 
 
 def train(recipe: str, runs: Path) -> None:
     run = runs / f"{recipe}-cpu"
-    trainlib.train(recipe, "cpu", device="cpu", save_dir=run)
+    trainlib.train(recipe, "cpu", device="cpu", save_dir=run, **SAMPLES.get(recipe, {}))
     export = trainlib.export(run, dtype="fp16", device="cpu")
     shutil.rmtree(TRAINED / recipe, ignore_errors=True)
-    shutil.copytree(export, TRAINED / recipe, ignore=shutil.ignore_patterns("trainlib-files.json"))
+    shutil.copytree(export, TRAINED / recipe, ignore=LEFT_OUT)
     with (TRAINED / recipe / "README.md").open("a", encoding="utf-8") as card:
         card.write(f"\n## Licence\n\n{CREDITS[recipe]}\n")
 

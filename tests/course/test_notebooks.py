@@ -39,7 +39,7 @@ def test_the_settings_cell_has_every_field_and_starts_with_the_usual_values(path
     recipes = re.findall(r"from trainlib\.recipes\.(\w+) import \w+Config", text)
     config = find_recipe(recipes[-1]).config_class if recipes else Presets
     [cell] = tagged(nbformat.read(path, 4), "parameters")
-    ours = ["teach", *["use_trained"] * (path.stem[:3] in ("02_", "06b"))]
+    ours = ["teach", *["use_trained"] * (path.stem[:3] in ("02_", "06b", "07_"))]
     assert sorted(papermill.inspect_notebook(path)) == sorted([*config.options(), *ours])
     exec(cell.source, {}, values := {})
     assert read_parameters({"In": [cell.source]} | values).given == {}

@@ -11,19 +11,22 @@ from trainlib.core.files import read_json
 from trainlib.recipes.catalog import find_recipe
 
 TRAINED = ROOT / "data_samples" / "trained"
-each_model = pytest.mark.parametrize("name", ["gpt", "voice"])
+each_model = pytest.mark.parametrize("name", ["gpt", "voice", "flow"])
 
 
-def test_they_take_five_megabytes_in_all():
-    assert sum(file.stat().st_size for file in TRAINED.rglob("*") if file.is_file()) <= 5e6
+@pytest.mark.parametrize(("names", "most"), [(["gpt", "voice"], 5e6), (["flow"], 4e6)])
+def test_they_are_small(names, most):
+    files = [file for name in names for file in (TRAINED / name).rglob("*") if file.is_file()]
+    assert sum(file.stat().st_size for file in files) <= most
 
 
 @each_model
 def test_it_is_the_cpu_preset_in_16_bits(name):
-    preset = find_recipe(name).config_class.from_preset("cpu").to_dict()
+    kind, sample = find_recipe(name), {"sample_set": "clothes"} if name == "flow" else {}
+    preset = kind.config_class.from_preset("cpu", **sample).to_dict()
     stored = read_json(TRAINED / name / "trainlib.json")["config"]
     assert stored == {setting: preset[setting] for setting in stored}
-    weights = load_file(TRAINED / name / "model.safetensors").values()
+    weights = load_file(TRAINED / name / kind.weight_files[0]).values()
     assert {weight.dtype for weight in weights if weight.is_floating_point()} == {torch.float16}
 
 

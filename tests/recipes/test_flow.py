@@ -316,14 +316,14 @@ def test_your_turn_in_lesson_07_needs_only_the_settings_and_imports(
         names = {"In": [f"{settings}\nsave_dir = {str(save_dir)!r}"]}
         for source in (*names["In"], imports, cells["your-scene"]):
             exec(source, names)
-        assert len(names.get("panels", ())) == (8 if save_dir == run else 0)
+        assert len(names.get("panels", ())) == 8
         names["plt"].close("all")
         return capsys.readouterr().out
 
     exec(cells["your-scene"], {})
     assert "the settings and the imports" in capsys.readouterr().out
-    assert 'First run the cell under "Train"' in said(tmp_path / "none")
-    assert "frogs" in said(run).splitlines()[0]
+    assert "comes with the course" in said(tmp_path / "none")
+    assert "boot" in said(run).splitlines()[0]
 
 
 def test_strength_goes_from_the_starting_picture_to_none_of_it(run, tmp_path):

@@ -71,7 +71,7 @@ def test_a_stored_gpu_run_keeps_its_length_and_does_not_stop_early(tmp_path):
     assert then.items() <= reconcile(now, tmp_path, resuming=False).to_dict().items()
 
 
-def test_lesson_07_judges_the_gpu_preset_on_scenes_that_it_holds_out():
+def test_both_presets_of_scenes_hold_out_the_same_ones():
     cpu, gpu = (FlowConfig.from_preset(name, sample_set="scenes") for name in ("cpu", "gpu"))
     for name in ("scene_things", "sample_pictures", "resolution", "val_share", "split_seed"):
         assert getattr(cpu, name) == getattr(gpu, name)

@@ -2,14 +2,15 @@
 
 # %% auto #0
 __all__ = ['DTYPES', 'tuning_lost', 'keeps_tuning', 'check_rounding', 'cast_weights', 'drop_lossy_variants',
-           'open_to_transformers_4', 'write_card']
+           'open_to_transformers_4', 'write_card', 'standalone']
 
 # %% ../../nbs/lib/core/exports.ipynb #543cffe5
+import inspect
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import version
-from inspect import cleandoc
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -257,6 +258,23 @@ def write_card(
         data=_data(values) + _passes(facts.get("epochs_done")),
         measures="\n".join(measures),
         settings="\n    ".join(settings or ["none"]),
-        code=cleandoc(task.loading_code),
+        code=inspect.cleandoc(task.loading_code),
     )
     write_text(folder / "README.md", card)
+
+# %% ../../nbs/lib/core/exports.ipynb #standalone
+def _sources(part: Any) -> Iterator[str]:
+    yield inspect.getsource(part)
+    for name in getattr(part, "__all__", ()):
+        own = getattr(part, name)
+        function = inspect.unwrap(vars(own).get("__init__") if isinstance(own, type) else own)
+        if inspect.isfunction(function) and function.__module__ == "__main__":
+            yield "".join(inspect.findsource(function)[0])
+
+
+def standalone(*parts: object) -> str:
+    """The code of some modules, classes and functions of the library, as one file."""
+    imports = r"from (\.|trainlib).* import (\([^)]*\)|.*)"
+    ours = rf"(?m)^(# %%.*|# AUTOGEN.*|__all__ = \[[^]]*]|{imports})\n|  # type:.*"
+    sources = (source for part in parts for source in _sources(part))
+    return "\n\n\n".join(re.sub(ours, "", source).strip() for source in sources) + "\n"

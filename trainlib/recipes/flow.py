@@ -34,12 +34,14 @@ from ..data.files import existing
 from ..data.parts import Parts
 from ..data.records import Records
 from ..families.flow.batches import NoisyLatents, size_buckets
+from ..families.flow.clothes_judge import clothes_scores
 from ..families.flow.judge import scene_marks
 from ..families.flow.matching import flow_loss
 from trainlib.families.flow.networks import (
     build_unet,
     check_unet,
     first_unet,
+    is_transformer,
     latent_source,
     load_part,
     load_vae,
@@ -47,12 +49,14 @@ from trainlib.families.flow.networks import (
     save_unet,
     unet_velocity,
     vae_factor,
+    works_on_pixels,
 )
 from trainlib.families.flow.pictures import (
     PictureReader,
     is_latent,
     look_at,
     open_picture,
+    pixels_of,
     refuse_dark,
     sides_of,
     size_of,
@@ -164,18 +168,18 @@ def _notes(config: FlowConfig, train: Records) -> Iterator[str]:
 
 # %% ../../nbs/lib/recipes/flow.ipynb #bb35d84c
 class FlowRecipe(PictureReader, Recipe[FlowConfig]):
-    """Train a text-to-image UNet by flow matching, on captioned pictures or prepared latents."""
+    """Train a text-to-image network by flow matching, on captioned pictures or prepared latents."""
 
     model: "UNet2DConditionModel"
     unit = "pictures"
-    not_for_muon = ("conv_in", "conv_out")
+    not_for_muon = ("conv_in", "conv_out", "project_", "modulation")
     config_class = FlowConfig
     hub_fields: ClassVar = {"library_name": "diffusers", "pipeline_tag": "text-to-image"}
     options_class = FlowOptions
     weight_files = ("unet/diffusion_pytorch_model.safetensors",)
     export_settings: ClassVar = {"use_lora": False}
     description = (
-        "A text-to-image UNet, trained by flow matching, as a diffusers pipeline whose code is in "
+        "A text-to-image model, trained by flow matching, as a diffusers pipeline with its code in "
         "`pipeline.py`. Any `lora/` is the adapter alone, for the base's `load_lora_weights`."
     )
     shown: NoisyLatents  # the training examples, once `data` has run
@@ -191,15 +195,16 @@ class FlowRecipe(PictureReader, Recipe[FlowConfig]):
         self.best_loss = math.inf
         self.previews_per_epoch = config.previews_per_epoch
         self._marks: dict[str, list[bool]] = {}  # the verdicts behind each share that is measured
-        self._has_vae = (assets / "vae").exists()
-        name, output = ("picture", "") if self._has_vae else ("latent", ', output_type="latent"')
+        self._draws = (assets / "vae").exists() or works_on_pixels(assets)
+        name, output = ("picture", "") if self._draws else ("latent", ', output_type="latent"')
+        prompt = "a red sneaker" if config.sample_set == "clothes" else "red heart"
         self.loading_code = f"""\
 import torch
 from diffusers import DiffusionPipeline
 
 pipeline = DiffusionPipeline.from_pretrained(folder, trust_remote_code=True)  # runs pipeline.py
 random = torch.Generator().manual_seed(0)
-{name} = pipeline("red heart", generator=random{output}).images[0]
+{name} = pipeline("{prompt}", generator=random{output}).images[0]
 """
 
     @classmethod
@@ -313,6 +318,12 @@ random = torch.Generator().manual_seed(0)
             if real:  # some held-out picture has the shape of a training picture
                 usual = found["held_out_distance"] = median_low(real)
                 self._marks["copied"] = [distance < usual / 2 for distance in samples]
+        if config.has_clothes and not config.val_path:
+            model = self.text_to_image()
+            rows = range(len(held))[: max(config.judged_pictures, 2)]
+            made = model.generate(held.captions(rows), model.size, config.sampler_settings)
+            photographs = torch.stack([pixels_of(held.records[row]) for row in rows])
+            found |= clothes_scores(made, held.captions(rows), photographs)
         found |= {name: fmean(marks) for name, marks in self._marks.items()}
         if found.get("copied", 0) >= 0.5 and not self._said_memorised:
             self._said_memorised = True
@@ -327,7 +338,7 @@ random = torch.Generator().manual_seed(0)
         return {name: len(marks) for name, marks in self._marks.items()}
 
     def preview(self, stem: Path) -> list[Path]:
-        if not self._has_vae:
+        if not self._draws:
             return []
         return write_previews(
             self.text_to_image(), self.shown, stem, not self.balancer.history["mse"]
@@ -371,21 +382,25 @@ random = torch.Generator().manual_seed(0)
 
     def blocks(self) -> list[nn.Module]:
         named = self.model.named_modules()
-        return [block for name, block in named if re.search(r"(resnets|attentions)\.\d+$", name)]
+        repeated = r"(resnets|attentions|network\.blocks)\.\d+$"
+        return [block for name, block in named if re.search(repeated, name)]
 
     def in_effect(self) -> dict[str, Any]:
         config = self.config
         first = self.shown.records[0]
         has_pictures = not is_latent(first)
         has_new_vae = has_pictures and not (config.vae_path or config.trained_base)
+        is_unet = not is_transformer(self.model)
         is_used = {
-            "vae_channels vae_patch vae_steps vae_batch_size": has_new_vae,
+            "vae_channels": has_new_vae,
+            "vae_patch vae_steps vae_batch_size": has_new_vae and config.vae_channels,
             "resolution bucket_step": has_pictures,
-            "max_aspect pad_pictures": has_pictures and not config.has_scenes,
-            "unet_pointwise": not config.base_model,
+            "max_aspect pad_pictures": has_pictures and first.file,
+            "unet_pointwise": is_unet and not config.base_model,
             "lora_rank lora_alpha": config.use_lora,
             "logit_mean logit_std noisy_start_steps": config.time_sampling != "uniform",
-            "sample_set sample_pictures": not config.data_path,
+            "sample_set": not config.data_path or config.sample_set == "clothes",
+            "sample_pictures": not config.data_path,
             "scene_things": config.has_scenes,
             "caption_extension folder_repeats trigger_word": has_pictures and config.data_path,
             "image_column text_column": config.val_path
@@ -395,9 +410,11 @@ random = torch.Generator().manual_seed(0)
         unused = {name: None for names in is_used if not is_used[names] for name in names.split()}
         unet = self.model.config
         sizes = {
-            "unet_channels": tuple(unet.block_out_channels),
-            "unet_layers": unet.layers_per_block,
-            "dropout": unet.dropout,
+            "network": "unet" if is_unet else "transformer",
+            **{f"transformer_{name}": unet.get(name) for name in ("width", "layers", "patch")},
+            "unet_channels": tuple(unet.block_out_channels) if is_unet else None,
+            "unet_layers": unet.get("layers_per_block"),
+            "dropout": unet.get("dropout"),
             "latent_channels": unet.in_channels,
             "text_width": self.text.settings.width,
         }
@@ -409,4 +426,4 @@ random = torch.Generator().manual_seed(0)
     def write_export(self, folder: Path) -> None:
         copy_into(self.assets, folder)
         save_unet(self.model, folder)
-        write_pipeline(folder, self.text, self.config.sampler_settings)
+        write_pipeline(folder, self.model, self.text, self.config.sampler_settings)

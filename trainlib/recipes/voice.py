@@ -4,7 +4,6 @@
 __all__ = ['VoiceConfig', 'VoiceOptions', 'script', 'without_padding', 'VoiceRecipe']
 
 # %% ../../nbs/lib/recipes/voice.ipynb #b86b830a
-import inspect
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -25,6 +24,7 @@ from ..core.checkpoints import load_weights, save_weights, weights_of
 from ..core.config import Share, option
 from ..core.descent import Loss
 from ..core.errors import UserError
+from ..core.exports import standalone
 from ..core.files import expanded, read_json, write_json, write_text
 from ..core.hardware import pick_device
 from ..core.samplers import Indices
@@ -33,7 +33,6 @@ from ..data.files import Reading, existing, numbered_lines, sample_path
 from ..data.parts import Parts, Plan
 from ..data.records import Records, evenly
 from ..data.sources import Files, Found
-from ..families.speech import acoustic_model
 from ..families.speech.acoustic_model import VoiceModel, voice_loss
 from trainlib.families.speech.aligner import (
     Aligned,
@@ -253,25 +252,10 @@ _END = """if __name__ == "__main__":
 """
 
 
-def _edited_cells() -> Iterator[str]:
-    """The notebook cells whose definitions have replaced those of `acoustic_model`."""
-    for name in acoustic_model.__all__:
-        part = getattr(acoustic_model, name)
-        function = inspect.unwrap(
-            vars(part).get("__init__", object) if isinstance(part, type) else part
-        )
-        if function.__module__ == "__main__":
-            yield "".join(inspect.findsource(function)[0])
-
-
 def script() -> str:
     """The text of speak.py."""
-    imports = r"from (\.|trainlib).* import (\([^)]*\)|.*)"
-    ours = rf"(?m)^(# %%.*|# AUTOGEN.*|__all__ = \[[^]]*]|{imports})\n"
     modules = (import_module(f"trainlib.families.speech.{name}") for name in _MODULES)
-    sources = [*map(inspect.getsource, modules), *_edited_cells()]
-    parts = [re.sub(ours, "", source).strip() for source in sources]
-    return "\n\n\n".join([_START.strip(), *parts, _END])
+    return "\n\n".join([_START, standalone(*modules), _END])
 
 # %% ../../nbs/lib/recipes/voice.ipynb #c891dd07
 def without_padding(batch: Batch) -> Batch:

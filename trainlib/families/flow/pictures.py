@@ -39,6 +39,7 @@ from ...data.media import Item, Media, first_text
 from ...data.parts import Reader
 from ...data.records import Ragged, Read, Record, Records, Skip
 from ...data.sources import Files
+from .clothes import SIDE, clothes_records, photographs, tinted
 from .scenes import compose, emoji_files, scene_sets
 from .settings import FlowConfig, Size
 
@@ -160,6 +161,9 @@ def pixels_of(record: Record) -> Tensor:
     """The picture of a record, as training gets it."""
     if "scene" in record.target:
         return compose(*record.target["scene"])
+    if "photograph" in record.target:
+        part, number, tint = record.target["photograph"]
+        return tinted(photographs(part)[number], tint)
     return to_pixels(open_picture(record.file), size_of(record), record.target["pad"])
 
 # %% ../../../nbs/lib/families/flow/pictures.ipynb #1df40b1b
@@ -375,7 +379,7 @@ def _emoji(count: int | None) -> list[Item]:
 
 
 class PictureReader(Reader):
-    """Reads pictures, prepared latents, or one of the two samples."""
+    """Reads pictures, prepared latents, or one of the samples."""
 
     suffixes = (*_SUFFIXES, *TABLES, ".txt", ".caption")
     sample_bytes = 24_000_000
@@ -397,6 +401,13 @@ class PictureReader(Reader):
         elif config.has_scenes:
             train, held = scene_sets(config)
             return train if config.val_path else train + held
+        elif config.has_clothes:
+            if config.resolution != SIDE:
+                raise UserError(f"The clothes need resolution {SIDE}. Use the cpu or gpu preset.")
+            parts = ["train"] if config.val_path else ["train", "tuning"]
+            return [
+                one for part in parts for one in clothes_records(part)[: config.sample_pictures]
+            ]
         else:
             items = _emoji(config.sample_pictures)[:limit]
         return Records.of(_opened(config, list(_described(config, items, files.folder))), files)
@@ -405,6 +416,8 @@ class PictureReader(Reader):
     def hold_out(cls, config: FlowConfig, records: Records) -> Records:
         if config.has_scenes:
             return records.take(slice(config.sample_pictures or 16_000, None))
+        if config.has_clothes:
+            return records.take(["tuning" in one.target["photograph"] for one in records])
         held = super().hold_out(config, records)
         if config.data_path:
             return held

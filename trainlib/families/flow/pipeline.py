@@ -83,9 +83,10 @@ class FlowPipeline(DiffusionPipeline, StableDiffusionLoraLoaderMixin):
         """Pictures in `.images`, as "pil", "np", "pt" or "latent". Defaults are the run's own."""
         usual = self.config.sampling
         vae = self.vae
-        if not vae and output_type != "latent":
+        on_pixels = self.unet.config.get("_on_pixels")
+        if not (vae or on_pixels or output_type == "latent"):
             raise ValueError('This model has no VAE. Give it one, or ask for output_type="latent".')
-        factor = vae_factor(vae) if vae else 8
+        factor = vae_factor(vae) if vae or on_pixels else 8
         rows, columns = self.unet.config.sample_size
         height = height or rows * factor
         width = width or columns * factor
@@ -108,9 +109,9 @@ class FlowPipeline(DiffusionPipeline, StableDiffusionLoraLoaderMixin):
             latents = self.scheduler.step(velocity, step, latents).prev_sample
 
         images = latents
-        if output_type != "latent":
+        if vae and output_type != "latent":
             raw = latents / vae.config.scaling_factor + (vae.config.shift_factor or 0)
-            values = torch.pixel_shuffle(vae.decode(raw.to(vae.dtype)).sample, vae_patch(vae))
-            images = VaeImageProcessor().postprocess(values, output_type)
+            images = torch.pixel_shuffle(vae.decode(raw.to(vae.dtype)).sample, vae_patch(vae))
+        images = VaeImageProcessor().postprocess(images, output_type)
         self.maybe_free_model_hooks()
         return ImagePipelineOutput(images)

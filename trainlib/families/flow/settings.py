@@ -45,6 +45,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "vae_steps": 4,
         "unet_layers": 1,
         "unet_channels": (32,),
+        "transformer_width": 32,
+        "transformer_layers": 1,
         "batch_size": 8,
         "total_steps": 8,
         "eval_every": 4,
@@ -59,6 +61,9 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "bucket_step": 8,
         "sample_pictures": 432,
         "unet_channels": (96,),
+        "transformer_width": 96,
+        "transformer_layers": 5,
+        "transformer_patch": 1,
         "vae_channels": (8, 16, 32, 64),
         "preview_pictures": 15,
         "batch_size": 48,
@@ -71,6 +76,9 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "resolution": 64,
         "bucket_step": 16,
         "unet_channels": (256,),
+        "transformer_width": 256,
+        "transformer_layers": 8,
+        "transformer_patch": 1,
         "vae_channels": (32, 64, 128, 128),
         "vae_batch_size": 32,
         "batch_size": 128,
@@ -108,6 +116,7 @@ _GRID = {
     "val_share": 0.1,
     "vae_patch": 16,
     "unet_pointwise": True,
+    "transformer_patch": 1,
 }
 _FORTY_THINGS = {
     **_GRID,
@@ -146,6 +155,35 @@ _SCENES: dict[str, dict[str, Any]] = {
     },
 }
 
+# %% ../../../nbs/lib/families/flow/settings.ipynb #clothes
+_PIXELS = {
+    "network": "transformer",
+    "transformer_patch": 4,
+    "vae_channels": (),
+    "resolution": 28,
+    "bucket_step": 4,
+}
+_PHOTOGRAPHS = {
+    **_PIXELS,
+    "sample_pictures": None,
+    "text_width": 64,
+    "max_text_tokens": 16,
+    "logit_mean": 0.8,
+    "mse_share": 0.6,
+    "mae_share": 0.4,
+    "weight_decay": 0.03,
+    "ema_decay": 0.997,
+    "sample_steps": 32,
+    "guidance": 1.7,
+    "preview_pictures": 12,
+    "judged_pictures": 100,
+}
+_CLOTHES: dict[str, dict[str, Any]] = {
+    "smoke": _PIXELS,
+    "cpu": {**_PHOTOGRAPHS, "batch_size": 64, "total_steps": 4000, "lr": 5e-3, "eval_every": 1000},
+    "gpu": {**_PHOTOGRAPHS, "total_steps": 4000, "eval_every": 1000},
+}
+
 # %% ../../../nbs/lib/families/flow/settings.ipynb #cef2649b
 Size = tuple[int, int]  # width, height
 
@@ -175,7 +213,7 @@ class FlowConfig(RecipeConfig):
     pad_pictures: bool = option(False, "pad with white to the bucket's shape instead of cropping")
     limit: PositiveInt | None = option(None, "use only the first rows or pictures of data_path")
     exclude_prefixes: tuple[str, ...] = option((), "leave out pictures whose path starts so")
-    sample_set: Literal["emoji", "scenes"] = option("emoji", "the sample, with no data_path")
+    sample_set: Literal["emoji", "scenes", "clothes"] = option("emoji", "used with no data_path")
     sample_pictures: PositiveInt | None = option(None, "pictures of the sample to use")
     scene_things: Annotated[int, Field(ge=4, le=200)] = option(40, "kinds of thing in scenes")
     strip_openings: tuple[str, ...] = option(
@@ -209,11 +247,19 @@ class FlowConfig(RecipeConfig):
         None, "standardize the text's channels; by default as base_model, and on for a new UNet"
     )
     vae_path: str | None = option(None, "an AutoencoderKL's folder or Hub name", path=True)
-    vae_channels: tuple[PositiveInt, ...] = option((32, 64, 128, 128), "levels of a new VAE")
+    vae_channels: tuple[PositiveInt, ...] = option(
+        (32, 64, 128, 128), "levels of a new VAE; with none, the network works on pixels"
+    )
     vae_patch: PositiveInt = option(1, "a new VAE folds squares of this side into channels first")
     latent_channels: PositiveInt = option(16, "channels of a new VAE's latents")
     vae_steps: PositiveInt = option(2000, "updates that a new VAE is trained for")
     vae_batch_size: PositiveInt = option(16, "pictures in each of those updates")
+    network: Literal["unet", "transformer"] = option("unet", "of a new model; a base keeps its own")
+    transformer_width: Annotated[int, Field(gt=0, multiple_of=32)] = option(
+        1152, "channels of each token in a new transformer"
+    )
+    transformer_layers: PositiveInt = option(28, "blocks of a new transformer")
+    transformer_patch: PositiveInt = option(2, "side of the squares that are its tokens")
     unet_channels: tuple[PositiveInt, ...] = option((320, 640, 1280, 1280), "levels of a new UNet")
     unet_layers: PositiveInt = option(2, "residual blocks at each level of a new UNet")
     unet_pointwise: bool = option(False, "a new UNet has 1 x 1 convolutions, for tiny latents")
@@ -256,6 +302,8 @@ class FlowConfig(RecipeConfig):
         elif preset == "gpu" and (given.get("from_config") or not given.get("base_model")):
             # The emoji, and the few pictures that tune a base, are there to be recalled.
             values |= {"patience": 4, "eval_every": 150, "preview_every": 750}
+        if given.get("sample_set") == "clothes":  # also for more of them, from a data_path
+            values |= _CLOTHES.get(preset, {}) | {"save_dir": f"runs/flow-clothes-{preset}"}
         if given.get("fused_backward"):
             values["grad_clip"] = 0  # a fused update never holds the whole gradient
         elif preset == "full" and gpu_memory(pick_device(given.get("device", "auto"))) > 35e9:
@@ -268,6 +316,16 @@ class FlowConfig(RecipeConfig):
     @property
     def has_scenes(self) -> bool:
         return self.sample_set == "scenes" and not self.data_path
+
+    @property
+    def has_clothes(self) -> bool:
+        return self.sample_set == "clothes" and not self.data_path
+
+    @property
+    def may_make_text_encoder(self) -> bool:
+        """Whether one with random weights will do, if none is named."""
+        is_small = self.preset == "smoke" or self.sample_set == "clothes"
+        return self.from_config or (is_small and not self.base_model)
 
     @property
     def sampler_settings(self) -> SamplerSettings:
@@ -308,7 +366,8 @@ class FlowConfig(RecipeConfig):
             return self.text_encoder_path
         if self.base_model:
             return self.base_part("text_encoder") or self.base_conditioning.get("name")
-        return None if self.preset in ("smoke", "full") else "HuggingFaceTB/SmolLM2-135M-Instruct"
+        is_unnamed = self.may_make_text_encoder or self.preset == "full"
+        return None if is_unnamed else "HuggingFaceTB/SmolLM2-135M-Instruct"
 
     def pretrained_names(self) -> list[str]:
         names = *super().pretrained_names(), self.vae_path, self.language_model, self.tokenizer_path

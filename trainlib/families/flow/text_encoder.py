@@ -120,8 +120,7 @@ def choose_tokenizer(
     config: FlowConfig, captions: Sequence[str]
 ) -> tuple[Tokenizer, Sequence[str]]:
     """A run's tokenizer and its template. This loads no model."""
-    may_be_new = config.from_config or (config.preset == "smoke" and not config.base_model)
-    if not (config.language_model or may_be_new):
+    if not (config.language_model or config.may_make_text_encoder):
         raise UserError(
             "Give text_encoder_path: a language model, such as Qwen/Qwen3-0.6B. A base_model needs "
             "the one that it was trained with."
@@ -179,8 +178,11 @@ class Conditioning:
 
 
 @contextmanager
-def visiting(model: "PreTrainedModel | ModelMixin", device: torch.device) -> Iterator[None]:
+def visiting(model: "PreTrainedModel | ModelMixin | None", device: torch.device) -> Iterator[None]:
     """Have a frozen model on `device` for a while, and then put it back."""
+    if model is None:
+        yield
+        return
     home = model.device
     model.to(device)
     try:
