@@ -13,8 +13,8 @@ CREDITS = {
     "voice": "It was trained on Allison Smith's recordings in the Asterisk core sounds, and like "
     "them is under CC-BY-SA-3.0. The pronouncing dictionary is Carnegie Mellon University's, under "
     "the licence in `cmudict-licence.txt`. `speak.py` is under Apache-2.0.",
-    "flow": "It was trained on photographs from Fashion-MNIST, by Zalando Research, which are under "
-    "the MIT licence. The model is under the project's licence, Apache-2.0.",
+    "flow": "It was trained on photographs from Fashion-MNIST, by Zalando Research, which are "
+    "under the MIT licence. The model is under the project's licence, Apache-2.0.",
 }
 SAMPLES = {"flow": {"sample_set": "clothes"}}
 LEFT_OUT = shutil.ignore_patterns("trainlib-files.json", "*.fp16.safetensors")

@@ -267,7 +267,7 @@ def _sources(part: Any) -> Iterator[str]:
     yield inspect.getsource(part)
     for name in getattr(part, "__all__", ()):
         own = getattr(part, name)
-        function = inspect.unwrap(vars(own).get("__init__") if isinstance(own, type) else own)
+        function = inspect.unwrap(vars(own).get("__init__", own) if isinstance(own, type) else own)
         if inspect.isfunction(function) and function.__module__ == "__main__":
             yield "".join(inspect.findsource(function)[0])
 

@@ -80,7 +80,9 @@ def test_the_export_needs_no_trainlib_and_trainlib_never_runs_it(run, tmp_path):
 
 
 def test_a_base_keeps_its_network_and_its_pipeline_takes_the_adapter(run, tmp_path):
-    tuned = train(tmp_path / "tuned", base_model=run, use_lora=True, network="unet", lr=0.1)
+    tuned = train(
+        tmp_path / "tuned", base_model=run, use_lora=True, network="unet", lora_rank=4, lora_alpha=8
+    )
     assert kind_of(tuned) == "FlowTransformer" and not (tuned / "export/vae").exists()
     pipeline = DiffusionPipeline.from_pretrained(run / "export", trust_remote_code=True)
 

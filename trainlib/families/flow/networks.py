@@ -240,7 +240,7 @@ def build_unet(config: FlowConfig, assets: Path) -> "UNet":
         unet = load_part(assets, "unet").requires_grad_(False)
         layers = ["to_q", "to_k", "to_v", "to_out.0"]
         if is_transformer(unet):
-            layers = ["qkv", "out", "gate_up", "down"]
+            layers = ["qkv", "out", "gate_up", "down", "project_text", "project_out"]
         unet.add_adapter(
             LoraConfig(r=config.lora_rank, lora_alpha=config.lora_alpha, target_modules=layers)
         )
