@@ -172,7 +172,14 @@ class FlowRecipe(PictureReader, Recipe[FlowConfig]):
 
     model: "UNet2DConditionModel"
     unit = "pictures"
-    not_for_muon = ("conv_in", "conv_out", "project_", "modulation")
+    not_for_muon = (
+        "conv_in",
+        "conv_out",
+        "project_in",
+        "project_out",
+        "project_place",
+        "modulation",
+    )
     config_class = FlowConfig
     hub_fields: ClassVar = {"library_name": "diffusers", "pipeline_tag": "text-to-image"}
     options_class = FlowOptions

@@ -311,7 +311,7 @@ class FlowConfig(RecipeConfig):
         return values
 
     def sample(self) -> Path:
-        return sample_path("emoji/metadata.csv")
+        return sample_path("clothes/train.webp" if self.has_clothes else "emoji/metadata.csv")
 
     @property
     def has_scenes(self) -> bool:
