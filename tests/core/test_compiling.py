@@ -29,7 +29,7 @@ def test_a_long_run_compiles_unasked_if_it_gains_and_can(
 ):
     monkeypatch.setattr(hardware, "_compiles_for_cpu", lambda: has_compiler)
     task = Tagger()
-    task.gains_from_compiling = gains
+    task.compiles_from = 2e13 if gains else float("inf")
     config = TrainConfig(total_steps=steps, compile=asked, device="cpu")
     training = state.Training(task, config, Tensors(inputs=torch.zeros(8), targets=torch.zeros(8)))
     assert training.hardware.compile == training.passes.hardware.compile == compiles
@@ -40,7 +40,7 @@ def test_a_long_run_compiles_unasked_if_it_gains_and_can(
 def test_a_preset_does_not_compile_what_is_slower_on_a_cpu(monkeypatch, gains, compiles):
     monkeypatch.setattr(hardware, "_compiles_for_cpu", lambda: True)
     task = Tagger()
-    task.gains_from_compiling = gains
+    task.compiles_from = 2e13 if gains else float("inf")
     config = TrainConfig(total_steps=10**12, compile=True, device="cpu", given=frozenset())
     training = state.Training(task, config, Tensors(inputs=torch.zeros(8), targets=torch.zeros(8)))
     assert training.hardware.compile == compiles

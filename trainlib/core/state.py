@@ -227,11 +227,15 @@ class Training:
     def _repays_compiling(self) -> bool:
         """By counting and not by a clock, so that a continued run decides as it did before."""
         device = self.hardware.device
-        if device.type != "cpu" or self.config.fused_backward or not self.task.gains_from_compiling:
+        if (
+            device.type != "cpu"
+            or self.config.fused_backward
+            or self.task.compiles_from == math.inf
+        ):
             return False
         weights = sum(map(torch.numel, self.passes.weights))
         work = weights * self.train.targets(self.sampler.rows(1)) * self.schedule.total
-        return work >= 2e13 and can_compile(device)  # which takes two cores some twenty minutes
+        return work >= self.task.compiles_from and can_compile(device)
 
     @property
     def checkpoints(self) -> Checkpoints:

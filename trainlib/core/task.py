@@ -146,7 +146,7 @@ class Task(ABC):
     not_for_muon: tuple[str, ...] = ("head", "router")  # parts of parameter names
     skips_layers = False  # whether a pass may leave out some weights at random
     loss_stays_a_sum = False  # whether it is divided by nothing
-    gains_from_compiling = False  # on a CPU, so that a long run does it unasked
+    compiles_from = float("inf")  # the weights times targets from which a CPU run compiles unasked
     takes_fillers = True  # whether a micro-batch may be filled up to keep its shape
     metric_functions: Mapping[str, Metric] = {}  # of all held-out outputs and targets, by name
     recorded: Mapping[str, Any] = {}  # more keys for the run's config.json

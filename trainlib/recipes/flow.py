@@ -196,6 +196,8 @@ class FlowRecipe(PictureReader, Recipe[FlowConfig]):
     def __init__(self, config: FlowConfig, assets: Path) -> None:
         super().__init__(config, assets)
         self.model = build_unet(config, assets)
+        if is_transformer(self.model):
+            self.compiles_from = 1e11  # a target is a whole picture
         self.text = TextEncoder(assets)
         shares = {"mse": config.mse_share, "mae": config.mae_share}
         self.balancer = MedianBalancer(shares, config.balance_window)

@@ -264,7 +264,8 @@ class GPTRecipe(TextRecipe[GPTConfig]):
         self.head_loss = HeadLoss()
         self.tokenizer = load_tokenizer(assets)
         self.window = shape.max_seq_len
-        self.gains_from_compiling = shape.n_experts == 1
+        if shape.n_experts == 1:
+            self.compiles_from = 2e13  # which takes two cores some twenty minutes
         self.revived = 0
         self.expert_load = torch.zeros(())  # grows to (layers with experts, experts)
         if shape.n_experts > 1 and config.revive_every:
@@ -288,7 +289,7 @@ class GPTRecipe(TextRecipe[GPTConfig]):
         if not self.model.embedding.weight.is_cpu:
             return [*self.blocks(), self.head_loss.one_slice]
         # There the loss is quicker as it is, and torch cannot compile grouped experts in fp32.
-        return self.blocks() if self.gains_from_compiling else []
+        return self.blocks() if self.compiles_from < math.inf else []
 
     def after_update(self, step: int, sums: Sums, updater: Updater) -> None:
         config = self.config

@@ -316,7 +316,7 @@ class TTSRecipe(ClipReader, Recipe[TTSConfig]):
 
     model: SpeechModel
     unit = "codes"
-    gains_from_compiling = True
+    compiles_from = 2e13  # which takes two cores some twenty minutes
     not_for_muon = ("speaker",)
     config_class = TTSConfig
     hub_fields: ClassVar = {"pipeline_tag": "text-to-speech"}
