@@ -9,6 +9,7 @@ import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 from processes import PYTHON
+from safetensors.torch import load_file, save_file
 
 import trainlib
 from trainlib.core.files import read_json
@@ -100,3 +101,18 @@ def test_it_trains_on_latents_of_several_shapes(tmp_path):
     run = train(tmp_path / "emoji", network="transformer", gradient_checkpointing=True)
     assert kind_of(run) == "FlowTransformer" and (run / "export/vae").exists()
     assert generated(run, tmp_path / "a.png").shape == (16, 16, 3)
+
+
+@pytest.mark.parametrize("change", ["more", "fewer"])
+def test_the_weights_of_an_edited_network_are_refused(run, tmp_path, change):
+    export = shutil.copytree(run / "export", tmp_path / "edited")
+    file = export / "unet/diffusion_pytorch_model.safetensors"
+    weights = {name: weight.clone() for name, weight in load_file(file).items()}
+    bias = weights["network.project_in.bias"]
+    if change == "more":
+        weights["network.mine.bias"] = bias.clone()
+    else:
+        del weights["network.project_in.bias"]
+    save_file(weights, file)
+    with pytest.raises(trainlib.UserError, match=r"at network\.\w+\.bias.*nbdev-export"):
+        generated(export, tmp_path / "a.png")

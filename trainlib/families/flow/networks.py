@@ -84,7 +84,14 @@ def load_part(name: str | Path, part: str) -> "UNet | VAE":
         return pretrained(kind, name)
     if not file.is_file() or read_json(file).get("_class_name") != kind.__name__:
         raise UserError(f"{name} holds no {kind.__name__}. Give a folder that diffusers saved.")
-    return pretrained(kind, place)
+    with without_warnings("diffusers"):
+        model, report = pretrained(kind, place, output_loading_info=True)
+    if odd := report["missing_keys"] or (is_transformer(model) and report["unexpected_keys"]):
+        raise UserError(
+            f"The weights in {place} do not fit its network, at {min(odd)}. If it was trained "
+            "with an edited lesson, run `nbdev-export`. Otherwise copy the folder again."
+        )
+    return model
 
 # %% ../../../nbs/lib/families/flow/networks.ipynb #6be52110
 def new_unet(
